@@ -1,0 +1,1 @@
+"""motet: a streaming text-to-speech server."""

@@ -1,0 +1,135 @@
+"""Everything that crosses between the front end and the engine's process.
+
+Times are `time.monotonic()`, which both processes share.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from motet.models.prompt import EncodedClip, Ids, Prompt, Samples, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One generation."""
+
+    prompt: Prompt
+    sampling: Sampling
+    max_steps: int
+    """Lowered to the context's room."""
+    paced: bool = True
+    """Someone listens as it is made. Otherwise it is a whole file, and takes what time is left."""
+    speed: float = 1.0
+    """Seconds of this audio that the listener uses up in a second."""
+    starts_at: float | None = None
+    """When its first sample will be played. None: as soon as it exists."""
+    accepted: bool = False
+    """A later segment of accepted work: it goes first, and is never refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    id: int
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    id: int
+    ids: tuple[int, ...]
+    final: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    id: int
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Retime:
+    id: int
+    starts_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Encode:
+    id: int
+    samples: Samples
+
+
+Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Encode
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """Warm-up has produced audio."""
+
+    device: str
+    dtype: str
+    max_streams: int
+    kv_tokens: int
+    context: int
+    """The most positions in a generation: the model's context, or the whole cache if smaller."""
+    memory_bytes: int
+    """Held on the GPU after warm-up; 0 elsewhere."""
+
+
+@dataclass(frozen=True, slots=True)
+class Audio:
+    id: int
+    pcm: bytes  # signed 16-bit mono at the card's sample rate, never empty
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    id: int
+    reason: Literal["stop", "length"]
+    steps: int
+    queue_seconds: float
+    codes: Ids  # [frames, codebooks], as generated: no primer, and the unheard ones too
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    id: int
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    id: int
+    clip: EncodedClip
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Sent ten times a second while there is work, and when it ends. Also the heartbeat."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_tokens_used: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    cached_positions: int = 0
+    """Prompt positions that came from the prefix cache, in all."""
+    primed_frames: int = 0
+    """Primer frames that the codec had to decode, in all."""
+    recent_steps: tuple[tuple[int, float], ...] = ()
+    """Rows and seconds of each step since the last report."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fatal:
+    """The engine cannot start or go on."""
+
+    message: str
+
+
+Event: TypeAlias = Ready | Audio | Finished | Failed | Encoded | Stats | Fatal

@@ -1,0 +1,34 @@
+"""What an operator can set about the engine."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+DEFAULT_MODEL = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
+
+Device: TypeAlias = Literal["auto", "cuda", "cpu", "mps"]
+Dtype: TypeAlias = Literal["auto", "bfloat16", "float32"]
+Quantize: TypeAlias = Literal["none", "fp8", "int8"]
+AttentionBackend: TypeAlias = Literal["auto", "flash"]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str = DEFAULT_MODEL
+    """A hub name, a folder, or `demo`."""
+    codec: str | None = None
+    """The codec's hub name or folder, for a family that keeps it apart from the model."""
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    """`auto` is bfloat16 on CUDA and float32 elsewhere."""
+    codec_dtype: Dtype = "auto"
+    """`auto` follows `dtype`."""
+    quantize: Quantize = "none"
+    attention: AttentionBackend = "auto"
+    max_streams: int | None = None
+    """Generations at once. None: as many as fit, up to 512 on CUDA and 32 elsewhere."""
+    max_queue: int = 256
+    """Requests that may wait for a slot."""
+    kv_cache_tokens: int | None = None
+    """Positions in the KV cache. None sizes it from the memory that is left."""
+    gpu_memory: float | None = None
+    """The engine's budget in GB, weights included. None is 90% of what is free."""

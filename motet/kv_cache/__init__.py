@@ -1,0 +1,1 @@
+"""The paged KV cache: who owns which page, and the pages themselves."""
