@@ -1,0 +1,1 @@
+"""A request as a listener hears it: options, voices, text splitting, guards and audio formats."""
