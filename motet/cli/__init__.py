@@ -1,0 +1,28 @@
+"""The `motet` command. Each subcommand imports its machinery only when it runs."""
+
+import sys
+
+import typer
+
+from motet.cli.serve import serve
+from motet.errors import MotetError
+
+app = typer.Typer(
+    help="A fast streaming text-to-speech server for Qwen3-TTS, MOSS-TTS and Higgs Audio.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+
+
+@app.callback()
+def _motet() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="motet")
+    except MotetError as error:
+        sys.exit(f"motet: {error}")

@@ -1,0 +1,69 @@
+"""The flags that several commands share. Each flag is also a `MOTET_*` variable."""
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from motet.engine.settings import Settings
+
+_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"help": "A hub name, a folder, or 'demo'."},
+    "codec": {"help": "The codec's hub name or folder, for a family that keeps it apart."},
+    "device": {"help": "Where the model runs."},
+    "dtype": {"help": "'auto' is bfloat16 on CUDA and float32 elsewhere."},
+    "codec_dtype": {"help": "'auto' follows --dtype."},
+    "quantize": {"help": "How the model's weights are stored."},
+    "attention": {"help": "The attention back end."},
+    "max_streams": {"help": "Generations at once.", "show_default": "as many as fit", "min": 1},
+    "max_queue": {"help": "Requests that may wait for a slot.", "min": 0},
+    "kv_cache_tokens": {
+        "help": "Positions in the KV cache.",
+        "show_default": "from the memory that is left",
+        "min": 1,
+    },
+    "gpu_memory": {
+        "help": "The engine's budget in GB, weights included.",
+        "show_default": "90% of what is free",
+        "min": 0,
+    },
+}
+
+VoicesDir = Annotated[
+    Path, typer.Option(envvar="MOTET_VOICES_DIR", help="The folder of stored voices.")
+]
+DEFAULT_VOICES_DIR = Path.home() / ".local/share/motet/voices"
+
+
+def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `settings` parameter with one flag for each field of `Settings`."""
+    types = typing.get_type_hints(Settings)
+    flags = [
+        inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[types[field.name], _flag(field.name)],
+        )
+        for field in dataclasses.fields(Settings)
+    ]
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        settings = Settings(**{flag.name: arguments.pop(flag.name) for flag in flags})
+        command(settings=settings, **arguments)
+
+    run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+    return run
+
+
+def _flag(name: str) -> Any:
+    variable = f"MOTET_{name.upper()}"
+    return typer.Option(envvar=variable, rich_help_panel="Engine", **_ENGINE_FLAGS[name])
