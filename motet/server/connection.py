@@ -1,0 +1,66 @@
+"""What ASGI cannot say of a connection: it has gone, its reader has stalled, break it off."""
+
+import asyncio
+from typing import NoReturn
+
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from motet.server.limits import STALL_SECONDS
+
+_CHECKS = 6
+"""Looks at the write buffer within `STALL_SECONDS`. One timer a connection, none a write."""
+
+
+class Connection(HttpToolsProtocol):
+    """Cancels the request's task when the client leaves, whatever that task is waiting for."""
+
+    task: "asyncio.Task[object] | None" = None
+    lost = False
+    congested = False
+    """The reader is behind, and a write will wait for it."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"connection": self}  # copied into each request's scope
+        self._unsent = self._stalls = 0
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.lost = True
+        self.app_state = {}
+        self._timer.cancel()
+        if self.task:
+            self.task.cancel()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.congested = False
+        self._unsent = 0
+
+    async def drop(self) -> NoReturn:
+        """Send what has been written, then close without ending the response: clients raise."""
+        self.transport.close()
+        while not self.lost:  # which cancels this task
+            await self.loop.create_future()
+        raise asyncio.CancelledError
+
+    def _watch(self) -> None:
+        # It outlives an upgrade to a WebSocket, whose close would wait for a stalled reader too.
+        unsent = self.transport.get_write_buffer_size()
+        self._stalls = self._stalls + 1 if unsent and unsent == self._unsent else 0
+        self._unsent = unsent
+        if self._stalls == _CHECKS:
+            self.transport.abort()
+        elif unsent or not self.transport.is_closing():
+            self._timer = self.loop.call_later(STALL_SECONDS / _CHECKS, self._watch)
+
+
+def connection_of(scope: Scope) -> Connection:
+    connection: Connection = scope["state"]["connection"]
+    return connection
