@@ -73,7 +73,9 @@ class Engine:
                 )
             self._writer.write(wire.pack([self.settings]))
             self._tasks.append(asyncio.create_task(self._receive(reader)))
-            source = await asyncio.to_thread(registry.find, self.settings.model, self.settings.codec)
+            source = await asyncio.to_thread(
+                registry.find, self.settings.model, self.settings.codec
+            )
             self._writer.write(wire.pack([source]))
             self.name = source.name
             self.prompter = await asyncio.to_thread(registry.prompter, source)

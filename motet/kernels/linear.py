@@ -1,0 +1,51 @@
+"""A matrix product, with the norm before it and the activation and residual after it."""
+
+from typing import Literal, TypeAlias
+
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation: TypeAlias = Literal["silu", "gelu", "swiglu"]
+
+
+class Linear:
+    """`residual + activation(rms(x) @ weight.T + bias)`, each part optional.
+
+    The norm has no weight of its own: fold that into `weight`. For `swiglu`, `weight` is the gate's
+    rows and then the up projection's. `wide` gives the result in float32.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,  # [out, in]
+        bias: Tensor | None = None,
+        *,
+        rms_eps: float | None = None,
+        activation: Activation | None = None,
+        wide: bool = False,
+    ) -> None:
+        self.weight = weight
+        self.bias = bias
+        self.rms_eps = rms_eps
+        self.activation = activation
+        self.wide = wide
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`x` is [rows, in], and may be a slice of rows."""
+        if self.rms_eps is not None:
+            x = F.rms_norm(x, x.shape[1:], eps=self.rms_eps)
+        y = self.multiply(x)
+        match self.activation:
+            case "silu":
+                y = F.silu(y)
+            case "gelu":
+                y = F.gelu(y)
+            case "swiglu":
+                gate, up = y.chunk(2, dim=1)
+                y = F.silu(gate) * up
+        if residual is not None:
+            y = y + residual
+        return y.float() if self.wide else y
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)

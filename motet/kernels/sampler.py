@@ -1,0 +1,81 @@
+"""Choosing codes: a pure function of (seed, step, channel, logits) and the row's own settings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+GREEDY_BELOW = 1e-5
+"""A temperature up to this takes the arg-max, the lowest id on a tie."""
+
+# SplitMix64's constants, as signed integers.
+GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Who draws. All but `slots` are indexed by slot, and may be strided."""
+
+    slots: Tensor  # [batch] int32
+    settings: Tensor  # [slots, 4] float32: temperature, top-k (0 is off), top-p, penalty
+    seeds: Tensor  # [slots] int64
+    steps: Tensor  # [slots] int32
+
+    @cached_property
+    def columns(self) -> tuple[Tensor, ...]:
+        """The four settings of this batch, each [batch, 1, 1]."""
+        return self.settings[self.slots, None, None].unbind(3)
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return _mix(_mix(self.seeds[self.slots]) + (self.steps[self.slots].long() + 1) * GOLDEN)
+
+
+def _mix(z: Tensor) -> Tensor:
+    z = (z ^ (z >> 30) & (1 << 34) - 1) * MIX_1  # masked, since torch's shift keeps the sign
+    return (z ^ (z >> 27) & (1 << 37) - 1) * MIX_2
+
+
+class Sampler:
+    """Penalty, temperature, top-k, top-p, then Gumbel-max with counter-based noise.
+
+    Ties with the last kept score are kept. Bar an id by giving it a logit of -inf. Whatever the
+    logits hold, NaN included, the result is a valid id.
+    """
+
+    def __call__(
+        self, logits: Tensor, draws: Draws, channel: int, seen: Tensor | None = None
+    ) -> Tensor:
+        """Draw [batch, n] int32 from [batch, n, vocab] float32, for channels from `channel` up.
+
+        `seen` is [slots, n, vocab] uint8, and marks the ids that the penalty applies to. It and
+        `logits` may be strided in all but the last axis.
+        """
+        temperature, top_k, top_p, penalty = draws.columns
+        batch, n, vocab = logits.shape
+        if seen is not None:
+            penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits = torch.where(seen[draws.slots] != 0, penalised, logits)
+        scores = logits / temperature.clamp(min=GREEDY_BELOW)
+
+        ranked = scores.sort(descending=True).values
+        k = torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long()
+        in_top_k = ranked >= ranked.gather(2, (k - 1).expand(batch, n, 1))
+        chances = ranked.masked_fill(~in_top_k, -torch.inf).softmax(2)
+        kept = in_top_k & ((chances.cumsum(2) - chances < top_p) | (top_p >= 1))
+        floor = ranked.masked_fill(~kept, torch.inf).amin(2, keepdim=True)
+
+        channels = torch.arange(channel, channel + n, device=logits.device)[:, None]
+        counters = (channels << 32) + torch.arange(vocab, device=logits.device)
+        bits = _mix(draws.keys[:, None, None] + counters * GOLDEN) >> 41 & (1 << 23) - 1
+        gumbel = -(-((bits.float() + 0.5) / (1 << 23)).log()).log()
+        noisy = (scores + gumbel).masked_fill(scores < floor, -torch.inf)
+        return torch.where(temperature <= GREEDY_BELOW, logits, noisy).argmax(2).int()
+
+    def and_embed(
+        self, logits: Tensor, draws: Draws, channel: int, out: Tensor, table: Tensor
+    ) -> Tensor:
+        """Draw from [batch, vocab] into the strided `out` [batch], and give `table[out]`."""
+        out.copy_(self(logits[:, None], draws, channel)[:, 0])
+        return table[out]

@@ -1,0 +1,26 @@
+"""Which implementation of each operation a model is built from."""
+
+from dataclasses import dataclass
+
+from motet.kernels.attention import Attention
+from motet.kernels.conv import Conv, DepthwiseConv, ResidualUnit
+from motet.kernels.embedding import Embedding
+from motet.kernels.linear import Linear
+from motet.kernels.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The defaults are the plain torch twins."""
+
+    linear: type[Linear] = Linear
+    embedding: type[Embedding] = Embedding
+    attention: type[Attention] = Attention
+    conv: type[Conv] = Conv
+    depthwise_conv: type[DepthwiseConv] = DepthwiseConv
+    residual_unit: type[ResidualUnit] = ResidualUnit
+    sampler: type[Sampler] = Sampler
+    page_size: int = 8
+    """Small, so that the eight or nine rows that open every Qwen prompt fill a shared page."""
+    graphable: bool = False
+    """No operation reads the device or depends on the batch's contents for its launch."""

@@ -1,0 +1,106 @@
+"""A checkpoint's tensors, handed out by name and shape so that a wrong one fails by name."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeAlias
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from motet.errors import StartupError
+from motet.models.source import existing, read_json
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Weights:
+    """The safetensors files of one folder. Every tensor must be taken or skipped by `finish`."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder = folder
+        self.device = device
+        self.prefix = ""
+        self.shapes: dict[str, Shape] = {}
+        self._files: dict[str, safe_open] = {}
+        self._used: set[str] = set()
+        self._open()
+
+    def under(self, prefix: str) -> Self:
+        """A view whose names are relative to `prefix`, given without its last dot."""
+        view = copy.copy(self)
+        view.prefix = f"{self.prefix}{prefix}."
+        return view
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.shapes
+
+    def shape(self, name: str) -> Shape:
+        if not self.has(name):
+            raise self._wrong(f"lacks the tensor {self.prefix}{name}")
+        return self.shapes[self.prefix + name]
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """In float32 unless told otherwise, so that weights are folded before they are rounded."""
+        if self.shape(name) != shape:
+            found = list(self.shape(name))
+            raise self._wrong(f"has {self.prefix}{name} as {found}, not {list(shape)}")
+        self._used.add(self.prefix + name)
+        return self._read(self.prefix + name).to(self.device).to(dtype)
+
+    def skip(self, name: str, *shape: int) -> None:
+        """A tensor of the published layout that serving does not need. It may be absent."""
+        self._used.add(self.prefix + name)
+
+    def skip_under(self, prefix: str) -> None:
+        self._used.update(n for n in self.shapes if n.startswith(f"{self.prefix}{prefix}."))
+
+    def finish(self) -> None:
+        if unexpected := sorted(self.shapes.keys() - self._used):
+            more = f" and {len(unexpected) - 1} more" if unexpected[1:] else ""
+            raise self._wrong(f"has the unexpected tensor {unexpected[0]}{more}")
+
+    def _open(self) -> None:
+        index = self.folder / "model.safetensors.index.json"
+        names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
+        for path in (existing(self.folder / name) for name in sorted(set(names))):
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"Cannot read {path}: {error}. Download it again.") from error
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                self._files[name] = file
+                self.shapes[name] = tuple(file.get_slice(name).get_shape())
+
+    def _read(self, name: str) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def _wrong(self, fault: str) -> StartupError:
+        return StartupError(
+            f"The checkpoint in {self.folder} {fault}. It is damaged, or does not match its config."
+        )
+
+
+class BlankWeights(Weights):
+    """Opens no file. Loading a model from it, on the meta device, leaves its layout in `shapes`.
+
+    A family that reads sizes from its tensors needs those in `shapes` beforehand.
+    """
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.shapes.setdefault(self.prefix + name, shape)
+        return super().take(name, *shape, dtype=dtype)
+
+    def skip(self, name: str, *shape: int) -> None:
+        self.take(name, *shape)
+
+    def _open(self) -> None:
+        pass
+
+    def _read(self, name: str) -> Tensor:
+        return torch.empty(self.shapes[name], device="meta")
+
+
+OpenWeights: TypeAlias = Callable[[Path, torch.device], Weights]

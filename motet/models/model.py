@@ -1,0 +1,115 @@
+"""The half of the model interface that runs on the device: the step, the codec, the encoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.kernels.rows import Frames, Rows, StateLayout
+from motet.kernels.sampler import Draws
+from motet.models.layers.qwen3 import Decoder
+from motet.models.prompt import EncodedClip, Prompt, Samples, Sampling
+from motet.models.slots import Field, Record, Slots
+
+OWN = -2
+"""In a batch's row: the id that this slot's last step produced, which the host may not have yet."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's input. The first rows end in a draw; the others only fill the KV cache."""
+
+    rows: Rows
+    ids: Tensor  # [rows, columns] int32
+    drawing: Tensor  # [batch] int32: the slot of each first row, or the spare one if it only fills
+    slots: Slots
+    cache: Sequence[Tensor]  # one a layer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    row: Tensor  # [batch, columns] int32, the next input
+    codes: Tensor  # [batch, codebooks] int32, as the codec takes them
+    has_frame: Tensor  # [batch] bool: `codes` is a frame
+    done: Tensor  # [batch] bool: this was the last step
+
+
+class Model(ABC):
+    """A family's autoregressive step: branch-free tensor code that never reads the device.
+
+    It may run once more on a slot that is done, and runs without end on the spare slot, whose
+    record starts as zeros and is written by many rows at once. Neither may index out of bounds.
+    """
+
+    backbone: Decoder
+    columns: int
+    codebooks: int
+    own_fields: Sequence[Field] = ()
+    """What the family keeps in a slot, besides the `fields` that all have."""
+
+    @property
+    def fields(self) -> list[Field]:
+        return [
+            ("seed", np.int64, ()),
+            ("main", np.float32, (4,)),
+            ("secondary", np.float32, (4,)),
+            ("step", np.int32, ()),  # steps done before this one
+            ("row", np.int32, (self.columns,)),
+            *self.own_fields,
+        ]
+
+    def admit(self, record: Record, prompt: Prompt, sampling: Sampling) -> None:
+        """Fill in a new request's record, which starts as zeros. A family adds its own fields."""
+        record["seed"] = sampling.seed
+        for name, draw in (("main", sampling.main), ("secondary", sampling.secondary)):
+            record[name] = draw.temperature, draw.top_k, draw.top_p, draw.repetition_penalty
+
+    @abstractmethod
+    def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
+        """Rows of ids [rows, columns] to [rows, hidden]. `slot` [rows] says whose they are."""
+
+    @abstractmethod
+    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+        """From the backbone's output [batch, hidden], after its final norm, to the next row."""
+
+    def step(self, batch: Batch) -> Tensor:
+        """[batch, columns + codebooks + 3] int32: an `Outcome`, and whether the row went NaN."""
+        slots, slot = batch.slots, batch.drawing
+        ids = torch.where(batch.ids == OWN, slots["row"][batch.rows.slots], batch.ids)
+        x = self.backbone(self.embed(ids, batch.rows.slots, slots), batch.rows, batch.cache)
+        hidden = self.backbone.norm(x[: len(slot)])
+        outcome = self.draw(hidden, slot, slots)
+        slots["row"][slot] = outcome.row
+        slots["step"][slot] += 1
+        flags = torch.stack([outcome.has_frame, outcome.done, hidden[:, 0].isnan()], dim=1)
+        return torch.cat([outcome.row, outcome.codes, flags.int()], dim=1)
+
+
+def draws(stage: str, slot: Tensor, slots: Slots) -> Draws:
+    """The sampler's view of a batch, with the settings of the `main` or `secondary` stage."""
+    return Draws(slot, slots[stage], slots["seed"], slots["step"])
+
+
+class Codec(ABC):
+    """A streaming decoder: for any chunking, its output equals a whole decode."""
+
+    layout: StateLayout
+    dtype: torch.dtype
+    lag: int = 0
+    """Samples by which the output is late, in a codec that looks ahead. The vocoder drops that
+    many at the start, and feeds frames of zeros past `Frames.totals` to bring out the end."""
+
+    @abstractmethod
+    def decode(self, codes: Tensor, frames: Frames) -> Tensor:
+        """[entries, codebooks] int32 to [entries, hop] float32, with no read of the device."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    codec: Codec
+    encode: Callable[[Samples], EncodedClip] | None = None
+    """For a checkpoint that clones. It runs in float32, on a thread and stream of its own."""

@@ -1,0 +1,46 @@
+"""Per-request state on the device: one record a slot, so that a request joins in one copy."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Field: TypeAlias = tuple[str, type[np.generic], tuple[int, ...]]
+Record: TypeAlias = NDArray[Any]
+
+
+class Slots:
+    """`count` records and a spare one, on which padding rows land. Its contents mean nothing."""
+
+    def __init__(self, fields: Sequence[Field], count: int, device: torch.device) -> None:
+        self.spare = count
+        self._layout = np.dtype(list(fields), align=True)
+        self._bytes = torch.zeros(
+            count + 1, self._layout.itemsize, dtype=torch.uint8, device=device
+        )
+        self._views = {}
+        for name, kind, shape in fields:
+            field, offset = self._layout[name], (self._layout.fields or {})[name][1]
+            dtype = torch.from_numpy(np.empty(0, kind)).dtype
+            values = self._bytes[:, offset : offset + field.itemsize].view(dtype)
+            self._views[name] = values.view(count + 1, *shape)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A writable view [slots, *shape] of one field."""
+        return self._views[name]
+
+    def blank(self) -> Record:
+        """A record of zeros on the host, whose fields are set by name."""
+        return np.zeros((), self._layout)
+
+    def write(self, slot: int, record: Record) -> None:
+        upload(self._bytes[slot], record.reshape(1).view(np.uint8))
+
+
+def upload(target: Tensor, values: NDArray[Any]) -> None:
+    """Copy to the device without waiting for the work that is queued there."""
+    source = torch.from_numpy(values)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)
