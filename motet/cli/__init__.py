@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from motet.cli.bench import bench
 from motet.cli.serve import serve
 from motet.errors import MotetError
 
@@ -14,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(bench)
 
 
 @app.callback()

@@ -1,0 +1,1 @@
+"""The load test, and full-size random checkpoints to run it on."""
