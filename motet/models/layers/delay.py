@@ -1,0 +1,57 @@
+"""The delay pattern on the device: one head draws a row of N codes, and N rows make a frame.
+
+Codebook j runs j rows late, so a frame is a diagonal of the last N rows:
+
+    row     0   1   2   3
+    cb 0    A0  B0  C0  D0
+    cb 1    .   A1  B1  C1
+    cb 2    .   .   A2  B2      row 2 completes frame A, row 3 frame B
+
+How a family fills the corners, and how it stops, is its own affair.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.kernels.sampler import Draws
+from motet.models.placement import Placement
+from motet.models.prompt import Ids
+from motet.models.slots import Field, Record, Slots
+
+
+class DelayedCodebooks:
+    """Ids below `codes` are sound. The others are markers, which the penalty leaves alone.
+
+    The head may score some markers, and a row may hold one more id than it scores.
+    """
+
+    def __init__(self, head: Tensor, codes: int, on: Placement) -> None:
+        """`head` is [codebooks, vocab, hidden]."""
+        self.count, self._vocab, _ = head.shape
+        self._codes = codes
+        self._head = on.linear(head.flatten(0, 1), wide=True)
+        self._sampler = on.kernels.sampler()
+        self._columns = torch.arange(self.count, device=on.device)
+        self.fields: list[Field] = [
+            ("recent", np.int32, (self.count, self.count)),  # the last rows, oldest first
+            ("seen", np.uint8, (self.count, self._vocab + 1)),
+        ]
+
+    def resume(self, record: Record, rows: Ids) -> None:
+        """Start a request as if it had drawn these rows [at least `count`, codebooks]."""
+        record["recent"] = rows[-self.count :]
+        record["seen"][np.arange(self.count), rows] = rows < self._codes
+
+    def draw(self, hidden: Tensor, draws: Draws, slots: Slots, channel: int = 0) -> Tensor:
+        """[batch, hidden] to [batch, codebooks] int32, each codebook on its own."""
+        logits = self._head(hidden).unflatten(1, (self.count, self._vocab))
+        return self._sampler(logits, draws, channel, slots["seen"][..., : self._vocab])
+
+    def push(self, row: Tensor, slot: Tensor, slots: Slots) -> Tensor:
+        """Record a step's final `row` [batch, codebooks], and give the frame that it completes."""
+        slot = slot.long()
+        slots["seen"][slot[:, None], self._columns, row] = (row < self._codes).view(torch.uint8)
+        recent = torch.cat([slots["recent"][slot, 1:], row[:, None]], dim=1)
+        slots["recent"][slot] = recent
+        return recent.diagonal(dim1=1, dim2=2)
