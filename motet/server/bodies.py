@@ -1,6 +1,7 @@
 """Request bodies, held to their limits while they are read."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,7 +10,9 @@ from starlette.requests import Request
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
-from motet.server.limits import MAX_BODY_BYTES, STALL_SECONDS
+from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES, STALL_SECONDS
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 async def read_body(request: Request) -> bytes:
@@ -36,6 +39,7 @@ async def read_pieces(request: Request) -> AsyncIterator[bytes]:
 
 def parse_json(body: bytes | str) -> dict[str, Any]:
     data = body.encode() if isinstance(body, str) else body
+    _check_values(data)
     try:
         fields = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
@@ -48,3 +52,14 @@ def parse_json(body: bytes | str) -> dict[str, Any]:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise RequestError("payload_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def _check_values(data: bytes) -> None:
+    """Megabytes of `[{},{},...]` would take seconds of the event loop, and gigabytes, to decode."""
+
+    def crowded(text: bytes) -> bool:
+        return sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES
+
+    # Strings are taken out only on a second look, since that is slower than counting.
+    if crowded(data) and crowded(_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)):
+        raise RequestError("payload_too_large", f"The JSON has over {MAX_JSON_VALUES:,} values.")

@@ -1,0 +1,47 @@
+"""The application: its routes behind the gate, and one shape for every error."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from motet.errors import RequestError
+from motet.server.errors import error_response
+from motet.server.gate import Gate
+from motet.server.metrics import VERSION
+from motet.server.routes import models, operations, page, speech
+from motet.server.service import Service
+
+
+def create_app(service: Service, api_key: str | None) -> ASGIApp:
+    app = FastAPI(
+        title="motet",
+        version=VERSION,
+        summary="Streaming text-to-speech, with OpenAI's API.",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={RequestError: _refused, HTTPException: _unrouted, Exception: _broken},
+    )
+    app.state.service = service
+    app.include_router(speech.router)
+    app.include_router(models.router)
+    app.include_router(operations.router)
+    app.include_router(page.router)
+    return Gate(app, service, api_key)
+
+
+async def _refused(_: Request, error: RequestError) -> Response:
+    return error_response(error)
+
+
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    if error.status_code != 405:
+        return error_response(RequestError("not_found", "There is no such route. See /docs."))
+    message = f"This route does not take {request.method}."
+    response = error_response(RequestError("method_not_allowed", message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _broken(_request: Request, _error: Exception) -> Response:
+    """Starlette raises the error again afterwards, so that its traceback is logged."""
+    return error_response(RequestError("internal_error", "The server failed. Its log says why."))

@@ -1,0 +1,124 @@
+"""The life of `motet serve`: listen, load, serve, and then drain or fail."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from motet.engine.client import Engine
+from motet.engine.settings import Settings
+from motet.errors import MotetError
+from motet.server.app import create_app
+from motet.server.connection import Connection
+from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
+from motet.server.listener import BACKLOG, listen, url_of
+from motet.server.service import Service
+from motet.speech.speaker import Speaker
+from motet.speech.store import VoiceStore
+
+logger = logging.getLogger("motet")
+
+_PARTING_SECONDS = 1
+"""For streams and sockets to tell their clients that the engine has gone."""
+
+
+class _WebServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would close the port at once, where a drain answers 503
+
+
+def run(settings: Settings, host: str, port: int, api_key: str | None, voices_dir: Path) -> None:
+    """Return after a signal. Raise `MotetError` if the engine cannot start, or dies."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    with listen(host, port) as listener:
+        service = Service(Speaker(Engine(settings), VoiceStore(voices_dir)))
+        config = uvicorn.Config(
+            create_app(service, api_key),
+            http=Connection,
+            ws="websockets-sansio",
+            ws_max_size=MAX_BODY_BYTES,
+            ws_ping_timeout=None,  # a pong may wait behind audio; stalls are judged by progress
+            ws_per_message_deflate=False,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=75,  # longer than proxies keep an idle connection
+            timeout_graceful_shutdown=_PARTING_SECONDS,
+        )
+        uvloop.run(_serve(service, _WebServer(config), listener))
+
+
+async def _serve(service: Service, web: _WebServer, listener: socket.socket) -> None:
+    hurry = asyncio.Event()  # a second signal cuts the drain short
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (hurry if service.draining.is_set() else service.draining).set()
+        )
+    serving = asyncio.create_task(web.serve([listener]))
+    engine = asyncio.create_task(_run_engine(service, url_of(listener)))
+    signalled = asyncio.create_task(service.draining.wait())
+    try:
+        await asyncio.wait([serving, engine, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if service.engine.state == "loading" and signalled.done():
+            engine.cancel()
+            await asyncio.wait([engine])
+            os._exit(0)  # a download cannot be interrupted, and a usual exit would wait for it
+        if service.engine.state == "ready":
+            await _drain(service, web, hurry)
+        if service.engine.state == "failed":
+            await engine
+    finally:
+        web.should_exit = True
+        await serving
+        await service.engine.close()
+
+
+async def _run_engine(service: Service, url: str) -> None:
+    engine = service.engine
+    logger.info("Loading %s. Listening on %s", engine.settings.model, url)
+    began = time.monotonic()
+    await engine.start()
+    service.metrics.watch(engine)
+    with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
+        importlib.import_module("motet.speech.formats.transcoder")  # not while streams wait
+    # A full collection stops every stream, so it is given little to look at, and seldom.
+    gc.freeze()
+    gc.set_threshold(10_000)
+    if notice := engine.prompter.card.notice:
+        logger.warning("%s", notice)
+    info = engine.info
+    logger.info(
+        f"Ready after {time.monotonic() - began:.1f} s: {engine.name} on {info.device} in"
+        f" {info.dtype}, {info.max_streams} streams, {info.kv_tokens:,} KV tokens. Try it at {url}"
+    )
+    reason = await engine.failure()
+    await asyncio.sleep(_PARTING_SECONDS)
+    raise MotetError(reason)
+
+
+async def _drain(service: Service, web: _WebServer, hurry: asyncio.Event) -> None:
+    logger.info("Draining for up to %.0f s. Signal again to stop now.", DRAIN_SECONDS)
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while not service.idle:
+        if time.monotonic() > deadline or hurry.is_set() or service.engine.state != "ready":
+            await service.engine.close()  # whatever is still running fails, visibly
+            await asyncio.sleep(_PARTING_SECONDS)
+            return
+        await asyncio.sleep(0.05)
+    # The last bytes of a finished response may still be on their way to a slow reader.
+    web.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), _PARTING_SECONDS)

@@ -1,0 +1,22 @@
+"""The playground's files."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException
+from starlette.responses import FileResponse
+
+router = APIRouter(include_in_schema=False)
+
+_FILES = {path.name: path for path in (Path(__file__).parents[1] / "playground").glob("*.*")}
+
+
+@router.get("/")
+async def index() -> FileResponse:
+    return await asset("index.html")
+
+
+@router.get("/playground/{name}")
+async def asset(name: str) -> FileResponse:
+    if name not in _FILES:
+        raise HTTPException(404)
+    return FileResponse(_FILES[name], headers={"cache-control": "no-cache"})
