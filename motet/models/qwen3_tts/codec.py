@@ -1,0 +1,138 @@
+"""Qwen's codec decoder: a windowed transformer, ConvNeXt upsampling, then the snake stack."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.kernels.conv import Snake
+from motet.kernels.rows import MAX_CHUNK, Frames, StateLayout
+from motet.models.checkpoint import Weights
+from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.layers.upsampler import Stage, Taps, Upsampler, transposed_as_taps
+from motet.models.model import Codec
+from motet.models.placement import Placement
+
+
+class ConvNeXtUp:
+    """Raises `rate` steps a frame by `ratio`, then runs a ConvNeXt block."""
+
+    def __init__(
+        self, width: int, rate: int, ratio: int, w: Weights, layout: StateLayout, on: Placement
+    ) -> None:
+        self.up = on.linear(
+            transposed_as_taps(w.take("0.conv.weight", width, width, ratio), ratio)[:, 0],
+            w.take("0.conv.bias", width).repeat(ratio),
+        )
+        w = w.under("1")
+        self.mix = on.kernels.depthwise_conv(
+            layout,
+            w.take("dwconv.conv.weight", width, 1, 7, dtype=on.dtype)[:, 0].T,
+            w.take("dwconv.conv.bias", width, dtype=on.dtype),
+            rate=rate * ratio,
+        )
+        self.norm = [w.take(f"norm.{part}", width, dtype=on.dtype) for part in ("weight", "bias")]
+        self.widen = on.linear(
+            w.take("pwconv1.weight", 4 * width, width),
+            w.take("pwconv1.bias", 4 * width),
+            activation="gelu",
+        )
+        gamma = w.take("gamma", width)
+        self.narrow = on.linear(
+            w.take("pwconv2.weight", width, 4 * width) * gamma[:, None],
+            w.take("pwconv2.bias", width) * gamma,
+        )
+
+    def __call__(self, x: Tensor, frames: Frames) -> Tensor:
+        x = self.up(x).view(-1, x.shape[1])
+        y = F.layer_norm(self.mix(x, frames), x.shape[1:], self.norm[0], self.norm[1], eps=1e-6)
+        return self.narrow(self.widen(y), residual=x)
+
+
+class QwenCodec(Codec):
+    def __init__(self, c: Mapping[str, Any], positions: int, w: Weights, on: Placement) -> None:
+        self.layout, self.dtype = StateLayout(), on.dtype
+        width, hidden = c["latent_dim"], c["hidden_size"]
+        tables = _codebooks(c, w.under("quantizer.rvq_first"), 1)
+        tables += _codebooks(c, w.under("quantizer.rvq_rest"), c["num_quantizers"] - 1)
+        self.embed = on.kernels.embedding([table.to(on.dtype) for table in tables])
+        self.pre_conv = on.kernels.conv(
+            self.layout,
+            w.take("pre_conv.conv.weight", width, c["codebook_dim"], 3, dtype=on.dtype).mT,
+            w.take("pre_conv.conv.bias", width, dtype=on.dtype),
+            rate=1,
+        )
+
+        t, window = w.under("pre_transformer"), c["sliding_window"]
+        config = replace(
+            DecoderConfig.read(c, positions), window=window, head_norms=False, layer_scales=True
+        )
+        self.enter = on.linear(
+            t.take("input_proj.weight", hidden, width), t.take("input_proj.bias", hidden)
+        )
+        self.transformer = Decoder(config, t, on)
+        ring = config.page_shape(window + MAX_CHUNK)  # a chunk is written before it is read
+        self.rings = [self.layout.reserve(*ring) for _ in range(config.layers)]
+        self.leave = on.linear(
+            t.take("output_proj.weight", width, hidden) * self.transformer.norm_weight,
+            t.take("output_proj.bias", width),
+            rms_eps=config.eps,
+        )
+
+        self.ups, rate = [], 1
+        for i, ratio in enumerate(c["upsampling_ratios"]):
+            self.ups.append(
+                ConvNeXtUp(width, rate, ratio, w.under(f"upsample.{i}"), self.layout, on)
+            )
+            rate *= ratio
+        self.upsampler = Upsampler(
+            *_stack(c, w.under("decoder")), rate=rate, centred=False, layout=self.layout, on=on
+        )
+
+    def decode(self, codes: Tensor, frames: Frames) -> Tensor:
+        x = self.enter(self.pre_conv(self.embed(codes), frames).out)
+        x = self.leave(self.transformer(x, frames, [ring.of(frames.state) for ring in self.rings]))
+        for up in self.ups:
+            x = up(x, frames)
+        return self.upsampler(x, frames).clamp(-1, 1)
+
+
+def _codebooks(c: Mapping[str, Any], w: Weights, count: int) -> list[Tensor]:
+    """Each with the quantiser's output projection already applied."""
+    size, width = c["codebook_size"], c["codebook_dim"]
+    w.skip("input_proj.weight", width // 2, width, 1)
+    project = w.take("output_proj.weight", width, width // 2, 1)[..., 0]
+    tables = []
+    for i in range(count):
+        book = w.under(f"vq.layers.{i}._codebook")
+        usage = book.take("cluster_usage", size).clamp(min=1e-5)
+        tables.append(book.take("embedding_sum", size, width // 2) / usage[:, None] @ project.T)
+    return tables
+
+
+def _stack(c: Mapping[str, Any], w: Weights) -> tuple[Taps, list[Stage], Taps]:
+    def snake(name: str, width: int) -> Snake:
+        alpha, beta = (w.take(f"{name}.{part}", width).exp() for part in ("alpha", "beta"))
+        return Snake(alpha, 1 / (beta + 1e-9))
+
+    def conv(before: Snake | None, name: str, out: int, *shape: int) -> Taps:
+        weight = w.take(f"{name}.conv.weight", *shape)
+        return Taps(before, weight, w.take(f"{name}.conv.bias", out))
+
+    def unit(name: str, n: int) -> tuple[Taps, Taps]:
+        return (
+            conv(snake(f"{name}.act1", n), f"{name}.conv1", n, n, n, 7),
+            conv(snake(f"{name}.act2", n), f"{name}.conv2", n, n, n, 1),
+        )
+
+    width = c["decoder_dim"]
+    first, stages = conv(None, "0", width, width, c["latent_dim"], 7), []
+    for i, stride in enumerate(c["upsample_rates"], start=1):
+        half = width // 2
+        up = conv(snake(f"{i}.block.0", width), f"{i}.block.1", half, width, half, 2 * stride)
+        stages.append(Stage(up, [unit(f"{i}.block.{j}", half) for j in (2, 3, 4)]))
+        width = half
+    end = len(stages) + 1
+    return first, stages, conv(snake(str(end), width), str(end + 1), 1, 1, width, 7)

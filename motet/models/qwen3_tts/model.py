@@ -1,0 +1,117 @@
+"""Qwen's step: the talker's first code, the predictor's others, and the next input."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.models.checkpoint import OpenWeights, Weights
+from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.placement import Placement
+from motet.models.prompt import NONE, Prompt, Sampling
+from motet.models.qwen3_tts.codec import QwenCodec
+from motet.models.qwen3_tts.predictor import Predictor
+from motet.models.qwen3_tts.prompt import SPEAKER
+from motet.models.slots import Record, Slots
+from motet.models.source import Source, read_json
+
+CONTROL_IDS = 1024
+"""The talker's vocabulary ends with so many tags, of which only the end token can be drawn."""
+LEAST_FRAMES = 2
+
+
+class QwenTTS(Model):
+    def __init__(self, config: Mapping[str, Any], w: Weights, on: Placement) -> None:
+        c = config["talker_config"]
+        hidden, vocab, text_width = c["hidden_size"], c["vocab_size"], c["text_hidden_size"]
+        self.codebooks = c["num_code_groups"]
+        self.columns = 1 + self.codebooks
+        self.end = c["codec_eos_token_id"]
+        self.clones = config["tts_model_type"] == "base"
+        self.own_fields = [
+            ("seen", np.uint8, (1, vocab)),
+            ("speaker", np.float32, (hidden if self.clones else 1,)),
+        ]
+        self.backbone = Decoder(
+            DecoderConfig.read(c, c["max_position_embeddings"]), w.under("model"), on
+        )
+
+        text = w.take(
+            "model.text_embedding.weight", c["text_vocab_size"], text_width, dtype=on.dtype
+        )
+        self.text = on.kernels.embedding([text])
+        self.text_in = on.linear(
+            w.take("text_projection.linear_fc1.weight", text_width, text_width),
+            w.take("text_projection.linear_fc1.bias", text_width),
+            activation="silu",
+        )
+        self.text_out = on.linear(
+            w.take("text_projection.linear_fc2.weight", hidden, text_width),
+            w.take("text_projection.linear_fc2.bias", hidden),
+        )
+
+        predictor, small = w.under("code_predictor"), c["code_predictor_config"]
+        tables = [w.take("model.codec_embedding.weight", vocab, hidden)] + [
+            predictor.take(f"model.codec_embedding.{i}.weight", small["vocab_size"], hidden)
+            for i in range(self.codebooks - 1)
+        ]
+        self.codes = on.kernels.embedding([table.to(on.dtype) for table in tables])
+        self.predictor = Predictor(small, tables, predictor, on)
+
+        barred = torch.zeros(vocab, device=on.device)
+        barred[-CONTROL_IDS:] = -torch.inf
+        barred[self.end] = 0
+        self.head = on.linear(w.take("codec_head.weight", vocab, hidden), barred, wide=True)
+        self.sampler = on.kernels.sampler()
+
+    def admit(self, record: Record, prompt: Prompt, sampling: Sampling) -> None:
+        super().admit(record, prompt, sampling)
+        if prompt.vector is not None:
+            record["speaker"] = prompt.vector
+
+    def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
+        audio = self.codes(ids[:, 1:])
+        if self.clones:
+            speaker = slots["speaker"][slot].to(audio.dtype)
+            audio = torch.where(ids[:, 1:2] == SPEAKER, speaker, audio)
+        return self.text_out(self.text_in(self.text(ids[:, :1])), residual=audio)
+
+    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+        logits = self.head(hidden)
+        logits[:, self.end].masked_fill_(slots["step"][slot] < LEAST_FRAMES, -torch.inf)
+        first = self.sampler(logits[:, None], draws("main", slot, slots), 0, slots["seen"])[:, 0]
+        speaking = first != self.end
+        slots["seen"][:, 0][slot, first] = speaking.view(torch.uint8)
+
+        row = first.new_full((len(slot), self.columns), NONE)  # the text id is fed by the host
+        row[:, 1] = first
+        self.predictor(hidden, row[:, 1:], draws("secondary", slot, slots))
+        return Outcome(row, codes=row[:, 1:], has_frame=speaking, done=~speaking)
+
+
+def load(
+    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+) -> Loaded:
+    folder = source.folder / "speech_tokenizer"
+    config, codec_config = (read_json(f / "config.json") for f in (source.folder, folder))
+    weights, codec_weights = (open_weights(f, on.device) for f in (source.folder, folder))
+    model = QwenTTS(config, weights.under("talker"), on)
+    codec = QwenCodec(
+        codec_config["decoder_config"],
+        model.backbone.config.positions,
+        codec_weights.under("decoder"),
+        codec_on,
+    )
+    encode = None
+    if model.clones:
+        from motet.models.qwen3_tts.encoder import ClipEncoder
+
+        encode = ClipEncoder(config, codec_config, weights, codec_weights)
+    else:
+        codec_weights.skip_under("encoder")
+    weights.finish()
+    codec_weights.finish()
+    return Loaded(model, codec, encode)

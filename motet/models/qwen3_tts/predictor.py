@@ -1,0 +1,62 @@
+"""The code predictor: a small decoder that runs once for each code after a frame's first."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.kernels.rows import Rows
+from motet.kernels.sampler import Draws
+from motet.models.checkpoint import Weights
+from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.placement import Placement
+
+
+class Predictor:
+    """`tables` are the embeddings of all the codebooks, at the talker's width."""
+
+    def __init__(
+        self, config: Mapping[str, Any], tables: Sequence[Tensor], weights: Weights, on: Placement
+    ) -> None:
+        c = DecoderConfig.read(config, positions=len(tables))
+        self.decoder = Decoder(c, weights.under("model"), on)
+        self.sampler = on.kernels.sampler()
+        self.project = None
+        if (width := tables[0].shape[1]) != c.hidden:
+            weight = weights.take("small_to_mtp_projection.weight", c.hidden, width)
+            bias = weights.take("small_to_mtp_projection.bias", c.hidden)
+            self.project = on.linear(weight, bias)
+            tables = [F.linear(table, weight, bias) for table in tables]  # once, not in every pass
+        self.tables = [table.to(on.dtype) for table in tables]
+        heads = (
+            weights.take(f"lm_head.{i}.weight", config["vocab_size"], c.hidden)
+            for i in range(len(tables) - 1)
+        )
+        norm = self.decoder.norm_weight
+        self.heads = [on.linear(head * norm, rms_eps=c.eps, wide=True) for head in heads]
+        self._passes: dict[int, list[Rows]] = {}
+
+    def __call__(self, hidden: Tensor, codes: Tensor, draws: Draws) -> None:
+        """Given `codes[:, 0]`, fill in the rest of `codes` [batch, codebooks]."""
+        batch, groups = codes.shape
+        config = self.decoder.config
+        cache = hidden.new_empty(config.layers, batch, *config.page_shape(groups)).unbind()
+        x = torch.cat(
+            [self.project(hidden) if self.project else hidden, self.tables[0][codes[:, 0]]]
+        )
+        for group, rows in enumerate(self._rows(batch, hidden.device), start=1):
+            logits = self.heads[group - 1](self.decoder(x, rows, cache)[-batch:])
+            x = self.sampler.and_embed(logits, draws, group, codes[:, group], self.tables[group])
+
+    def _rows(self, batch: int, device: torch.device) -> list[Rows]:
+        """The first pass takes positions 0 and 1, and each later pass one more."""
+        if batch not in self._passes:
+            own = torch.arange(batch, dtype=torch.int32, device=device)
+            at = [torch.full_like(own, position) for position in range(len(self.tables))]
+            self._passes[batch] = [
+                Rows(slots=own.repeat(2), positions=torch.cat(at[:2])),
+                *(Rows(slots=own, positions=positions, distinct=True) for positions in at[2:]),
+            ]
+        return self._passes[batch]
