@@ -1,5 +1,7 @@
 """The application: its routes behind the gate, and one shape for every error."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -8,12 +10,27 @@ from motet.errors import RequestError
 from motet.server.errors import error_response
 from motet.server.gate import Gate
 from motet.server.metrics import VERSION
-from motet.server.routes import models, operations, page, speech
+from motet.server.routes import models, operations, page, speech, voices
 from motet.server.service import Service
 
 
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the key, which the gate checks, and without FastAPI's 422, which is never sent."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for name in ("HTTPValidationError", "ValidationError"):
+            schema["components"]["schemas"].pop(name, None)
+        for path in schema["paths"].values():
+            for operation in path.values():
+                operation["responses"].pop("422", None)
+                if "401" in operation["responses"]:
+                    operation["security"] = [{"key": []}, {}]  # a server may have none
+        return schema
+
+
 def create_app(service: Service, api_key: str | None) -> ASGIApp:
-    app = FastAPI(
+    app = _Application(
         title="motet",
         version=VERSION,
         summary="Streaming text-to-speech, with OpenAI's API.",
@@ -23,6 +40,7 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
     )
     app.state.service = service
     app.include_router(speech.router)
+    app.include_router(voices.router)
     app.include_router(models.router)
     app.include_router(operations.router)
     app.include_router(page.router)

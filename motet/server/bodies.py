@@ -1,12 +1,15 @@
 """Request bodies, held to their limits while they are read."""
 
 import asyncio
+import contextlib
 import re
-from collections.abc import AsyncIterator
 from typing import Any
 
 import pydantic_core
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartParser
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
@@ -15,26 +18,28 @@ from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES, STALL_SECONDS
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
+MultiPartParser.spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
+
+
 async def read_body(request: Request) -> bytes:
-    return b"".join([piece async for piece in read_pieces(request)])
-
-
-async def read_pieces(request: Request) -> AsyncIterator[bytes]:
-    size = 0
-    _check_size(int(request.headers.get("content-length", 0)))
+    receive = _within_limits(request)
+    pieces = []
     while True:
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await request.receive()
-        except TimeoutError:
-            await connection_of(request.scope).drop()
-        if message["type"] == "http.disconnect":
-            await connection_of(request.scope).drop()
-        size += len(message["body"])
-        _check_size(size)
-        yield message["body"]
+        message = await receive()
+        pieces.append(message["body"])
         if not message["more_body"]:
-            return
+            return b"".join(pieces)
+
+
+async def read_form(request: Request) -> dict[str, str | bytes]:
+    """The text fields and the one file of a form. Empty ones count as not given."""
+    limited = Request(request.scope, _within_limits(request))
+    try:
+        async with limited.form(max_files=1, max_fields=100) as form:
+            fields = {k: v if isinstance(v, str) else await v.read() for k, v in form.items()}
+    except HTTPException as error:
+        raise RequestError("invalid_value", f"The form cannot be read: {error.detail}") from None
+    return {name: value for name, value in fields.items() if value != ""}
 
 
 def parse_json(body: bytes | str) -> dict[str, Any]:
@@ -47,6 +52,24 @@ def parse_json(body: bytes | str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("invalid_json", "A JSON object is expected.")
     return fields
+
+
+def _within_limits(request: Request) -> Receive:
+    _check_size(int(request.headers.get("content-length", 0)))
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STALL_SECONDS):
+                message = await request.receive()
+            if message["type"] == "http.request":
+                size += len(message["body"])
+                _check_size(size)
+                return message
+        await connection_of(request.scope).drop()
+
+    return receive
 
 
 def _check_size(size: int) -> None:

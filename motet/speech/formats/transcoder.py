@@ -1,6 +1,7 @@
 """Tempo, rate, codec and container, by PyAV. Every call blocks, so it belongs on a thread."""
 
-from collections.abc import Iterator
+import contextlib
+import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -9,6 +10,8 @@ import av.filter
 import numpy as np
 
 from motet.speech.formats.catalog import Format
+
+_FLUSH_SECONDS = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,8 @@ class Transcoder:
         """Given to the codec so far, at the output's rate."""
         self._source_rate = source_rate
         self._source_samples = 0
+        self._stretch = Fraction(sample_rate, source_rate) / Fraction(speed)
+        self._early = b""  # filtered audio beyond what the input so far accounts for
         self._filters = _filters(source_rate, sample_rate, speed)
         self._pipe = _Pipe()
         recipe = _RECIPES[format]
@@ -70,49 +75,59 @@ class Transcoder:
         self._stream = stream
 
     def encode(self, pcm: bytes) -> bytes:
-        samples = np.frombuffer(pcm, np.int16)[None]  # [channels, samples]
-        frame = av.AudioFrame.from_ndarray(samples, "s16", "mono")
-        frame.sample_rate = self._source_rate
-        frame.pts = self._source_samples
-        self._source_samples += frame.samples
-        self._mux(frame)
+        self._source_samples += len(pcm) // 2
+        self._mux(self._filter(pcm))
         return self._pipe.take()
 
     def finish(self) -> bytes:
-        self._mux(None)
+        # Silence pushes the tail out, and is cut off again. The tempo filter's own flush loses
+        # the last few hundredths of a second.
+        self._mux(self._filter(bytes(2 * round(_FLUSH_SECONDS * self._source_rate))))
         self._container.start_encoding()
         self._container.mux(self._stream.encode(None))
         self._container.close()
         return self._pipe.take()
 
-    def _mux(self, source: av.AudioFrame | None) -> None:
-        for frame in self._filter(source):
+    def _filter(self, pcm: bytes) -> bytes:
+        self._filters.push(_frame(pcm, self._source_rate))
+        pieces = []
+        with contextlib.suppress(av.BlockingIOError):  # it wants more input
+            while isinstance(frame := self._filters.pull(), av.AudioFrame):
+                pieces.append(frame.to_ndarray().tobytes())
+        return b"".join(pieces)
+
+    def _mux(self, pcm: bytes) -> None:
+        due = math.ceil(self._source_samples * self._stretch) - self.samples
+        pcm = self._early + pcm
+        pcm, self._early = pcm[: 2 * due], pcm[2 * due :]
+        if pcm:
+            frame = _frame(pcm, self._stream.sample_rate)
             frame.pts, frame.time_base = self.samples, Fraction(1, frame.sample_rate)
             self.samples += frame.samples
             if packets := self._stream.encode(frame):  # an empty `mux` would send a bare header
                 self._container.mux(packets)
 
-    def _filter(self, source: av.AudioFrame | None) -> Iterator[av.AudioFrame]:
-        self._filters.push(source)
-        while True:
-            try:
-                frame = self._filters.pull()
-            except (av.BlockingIOError, av.EOFError):
-                return
-            assert isinstance(frame, av.AudioFrame)
-            yield frame
+
+def _frame(pcm: bytes, sample_rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, np.int16)[None], "s16", "mono")
+    frame.sample_rate = sample_rate
+    return frame
 
 
 def _filters(source_rate: int, sample_rate: int, speed: float) -> av.filter.Graph:
     # One `atempo` reaches down to 0.5, and above 2 it skips samples instead of blending them.
     tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+    stages = [("atempo", str(tempo)) for tempo in tempos]
+    if stages:  # `atempo` holds back up to a whole input frame, so it is given short ones
+        stages.insert(0, ("asetnsamples", str(source_rate // 50)))
+    stages.append(("aformat", f"sample_fmts=s16:sample_rates={sample_rate}"))
     graph = av.filter.Graph()
+    graph.threads = 1
     graph.link_nodes(
         graph.add_abuffer(
             sample_rate=source_rate, format="s16", layout="mono", time_base=Fraction(1, source_rate)
         ),
-        *(graph.add("atempo", str(tempo)) for tempo in tempos),
-        graph.add("aformat", f"sample_fmts=s16:sample_rates={sample_rate}"),
+        *(graph.add(*stage) for stage in stages),
         graph.add("abuffersink"),
     ).configure()
     return graph
