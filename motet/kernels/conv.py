@@ -123,8 +123,9 @@ class DepthwiseConv(_Streaming):
         *,
         rate: int,
         dilation: int = 1,
+        lag: int = 0,
     ) -> None:
-        super().__init__(layout, weight.shape[0], weight.shape[1], rate, dilation, lag=0)
+        super().__init__(layout, weight.shape[0], weight.shape[1], rate, dilation, lag)
         self.weight = weight.contiguous()
         self.bias = bias
 

@@ -118,7 +118,11 @@ class Upsampler:
     def _delay(self, taps: Taps, dilation: int) -> DepthwiseConv:
         """Two taps, of which only the older counts."""
         ones = torch.ones_like(taps.bias, dtype=self._on.dtype)
-        steps = taps.weight.shape[2] // 2 * dilation
         return self._on.kernels.depthwise_conv(
-            self._layout, torch.stack([ones, ones * 0]), ones * 0, rate=self._rate, dilation=steps
+            self._layout,
+            torch.stack([ones, ones * 0]),
+            ones * 0,
+            rate=self._rate,
+            dilation=taps.weight.shape[2] // 2 * dilation,
+            lag=self.lag,
         )
