@@ -1,0 +1,70 @@
+"""Layers for clip encoders, which see a whole signal once, in float32, and keep no state.
+
+Each takes its `weight` and `bias` from under a name, and gives a function of one tensor.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.models.checkpoint import Weights
+
+Layer: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def affine(w: Weights, name: str, *shape: int) -> tuple[Tensor, Tensor]:
+    """A weight of this shape, and the bias for its first axis."""
+    return w.take(f"{name}.weight", *shape), w.take(f"{name}.bias", shape[0])
+
+
+def dense(w: Weights, name: str, out: int, width: int, *, bias: bool = True) -> Layer:
+    """Over [steps, width]."""
+    return partial(
+        F.linear,
+        weight=w.take(f"{name}.weight", out, width),
+        bias=w.take(f"{name}.bias", out) if bias else None,
+    )
+
+
+def layer_norm(w: Weights, name: str, width: int, eps: float = 1e-5) -> Layer:
+    """Over [steps, width]."""
+    weight, bias = affine(w, name, width)
+    return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
+
+
+def conv(
+    w: Weights, name: str, out: int, width: int, taps: int, *, bias: bool = True, **options: int
+) -> Layer:
+    """Over [width, steps]. The options are `conv1d`'s."""
+    return partial(
+        F.conv1d,
+        weight=w.take(f"{name}.weight", out, width, taps),
+        bias=w.take(f"{name}.bias", out) if bias else None,
+        **options,
+    )
+
+
+def chain(*layers: Layer) -> Layer:
+    return lambda x: reduce(lambda y, layer: layer(y), layers, x)
+
+
+def residual(*layers: Layer) -> Layer:
+    branch = chain(*layers)
+    return lambda x: x + branch(x)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Three of [steps, heads, head_dim] to [steps, heads * head_dim]."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped)
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+def nearest(x: Tensor, codebook: Tensor) -> Tensor:
+    """For each row of `x`, the index of the codebook's closest row."""
+    return torch.cdist(x, codebook).argmin(1)

@@ -1,0 +1,162 @@
+"""The encoding half of Qwen's codec, which is Mimi's: convolutions, a transformer, quantisers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.kernels.attention import rope_table
+from motet.models.checkpoint import Weights
+from motet.models.layers.whole import (
+    Layer,
+    attend,
+    chain,
+    conv,
+    dense,
+    layer_norm,
+    nearest,
+    residual,
+)
+
+DEFAULTS = {  # Mimi's own, for the keys that a config may leave out
+    "upsampling_ratios": (8, 6, 5, 4),
+    "kernel_size": 7,
+    "last_kernel_size": 3,
+    "residual_kernel_size": 3,
+    "num_residual_layers": 1,
+    "dilation_growth_rate": 2,
+    "compress": 2,
+    "norm_eps": 1e-5,
+    "rope_theta": 1e4,
+    "sliding_window": 250,
+    "num_semantic_quantizers": 1,
+}
+
+
+def _causal(
+    w: Weights,
+    name: str,
+    *shape: int,
+    stride: int = 1,
+    dilation: int = 1,
+    bias: bool = True,
+    mode: str = "constant",
+) -> Layer:
+    """Each layer pads its own input to whole strides: padding the clip once gives other codes."""
+    out, width, taps = shape
+    layer = conv(w, f"{name}.conv", out, width, taps, bias=bias, stride=stride, dilation=dilation)
+    left = (taps - 1) * dilation + 1 - stride
+    return lambda x: layer(F.pad(x, (left, -x.shape[1] % stride), mode))
+
+
+def _convolutions(c: Mapping[str, Any], w: Weights) -> Layer:
+    """A layer's name is its place in the list, in which the activations count too."""
+    width = c["num_filters"]
+    layers = [_causal(w, "0", width, 1, c["kernel_size"])]
+    for ratio in reversed(c["upsampling_ratios"]):
+        for depth in range(c["num_residual_layers"]):
+            block, inner = w.under(f"{len(layers)}.block"), width // c["compress"]
+            dilation = c["dilation_growth_rate"] ** depth
+            first = _causal(block, "1", inner, width, c["residual_kernel_size"], dilation=dilation)
+            layers.append(residual(F.elu, first, F.elu, _causal(block, "3", width, inner, 1)))
+        layers.append(F.elu)
+        layers.append(_causal(w, str(len(layers)), 2 * width, width, 2 * ratio, stride=ratio))
+        width *= 2
+    layers.append(F.elu)
+    last = _causal(w, str(len(layers)), c["hidden_size"], width, c["last_kernel_size"])
+    return chain(*layers, last)
+
+
+class _TransformerLayer:
+    def __init__(self, c: Mapping[str, Any], w: Weights) -> None:
+        hidden, mlp, head_dim = c["hidden_size"], c["intermediate_size"], c["head_dim"]
+        q, kv = c["num_attention_heads"] * head_dim, c["num_key_value_heads"] * head_dim
+        self.norm = layer_norm(w, "input_layernorm", hidden, c["norm_eps"])
+        self.qkv = [
+            dense(w, f"self_attn.{name}_proj", size, hidden, bias=False)
+            for name, size in (("q", q), ("k", kv), ("v", kv))
+        ]
+        self.out = chain(
+            dense(w, "self_attn.o_proj", hidden, q, bias=False),
+            w.take("self_attn_layer_scale.scale", hidden).mul,
+        )
+        self.mlp = residual(
+            layer_norm(w, "post_attention_layernorm", hidden, c["norm_eps"]),
+            dense(w, "mlp.fc1", mlp, hidden, bias=False),
+            F.gelu,
+            dense(w, "mlp.fc2", hidden, mlp, bias=False),
+            w.take("mlp_layer_scale.scale", hidden).mul,
+        )
+
+    def __call__(self, x: Tensor, rope: Tensor, visible: Tensor) -> Tensor:
+        cos, sin = rope[:, None].chunk(2, dim=2)
+
+        def rotated(heads: Tensor) -> Tensor:
+            a, b = heads.chunk(2, dim=2)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+
+        normed = self.norm(x)
+        q, k, v = (layer(normed).view(len(x), -1, rope.shape[1]) for layer in self.qkv)
+        return self.mlp(x + self.out(attend(rotated(q), rotated(k), v, visible)))
+
+
+class _Quantiser:
+    """Residual: each of the first `used` codebooks takes what those before it have left."""
+
+    def __init__(self, c: Mapping[str, Any], w: Weights, count: int, used: int) -> None:
+        size, width = c["codebook_size"], c["vector_quantization_hidden_dimension"]
+        self.project = conv(w, "input_proj", width, c["hidden_size"], 1, bias=False)
+        w.skip("output_proj.weight", c["hidden_size"], width, 1)
+        self.codebooks = []
+        for index in range(count):
+            book = w.under(f"layers.{index}.codebook")
+            book.skip("initialized", 1)
+            sums, usage = book.take("embed_sum", size, width), book.take("cluster_usage", size)
+            if index < used:
+                self.codebooks.append(sums / usage.clamp(min=1e-5)[:, None])
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        left, codes = self.project(x).T, []
+        for codebook in self.codebooks:
+            codes.append(nearest(left, codebook))
+            left = left - codebook[codes[-1]]
+        return codes
+
+
+class MimiEncoder:
+    """Takes the config and the weights of the whole codec, and uses every `encoder.` tensor."""
+
+    def __init__(self, codec_config: Mapping[str, Any], codec_weights: Weights) -> None:
+        given, w = codec_config["encoder_config"], codec_weights.under("encoder")
+        c: dict[str, Any] = {**DEFAULTS, **given, **(given.get("rope_parameters") or {})}
+        hidden = c["hidden_size"]
+        c["head_dim"] = c.get("head_dim") or hidden // c["num_attention_heads"]
+        self.head_dim, self.theta, self.window = c["head_dim"], c["rope_theta"], c["sliding_window"]
+        self.convolutions = _convolutions(c, w.under("encoder.layers"))
+        self.layers = [
+            _TransformerLayer(c, w.under(f"encoder_transformer.layers.{i}"))
+            for i in range(c["num_hidden_layers"])
+        ]
+        self.halve = _causal(
+            w, "downsample", hidden, hidden, 4, stride=2, bias=False, mode="replicate"
+        )
+        semantic, used = c["num_semantic_quantizers"], codec_config["encoder_valid_num_quantizers"]
+        self.quantisers = [
+            _Quantiser(c, w.under(f"quantizer.{kind}_residual_vector_quantizer"), *counts)
+            for kind, counts in (
+                ("semantic", (semantic, used)),
+                ("acoustic", (c["num_quantizers"] - semantic, used - semantic)),
+            )
+        ]
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        """[samples] to [frames, codebooks]. The last frame may be a part of one."""
+        x = self.convolutions(samples[None]).T
+        rope = rope_table(len(x), self.head_dim, self.theta, x.device)
+        visible = x.new_ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - self.window)
+        for layer in self.layers:
+            x = layer(x, rope, visible)
+        x = self.halve(x.T)
+        return torch.stack([codes for quantiser in self.quantisers for codes in quantiser(x)], 1)
