@@ -1,0 +1,95 @@
+"""The encoder of Higgs's codec: how a clip sounds and what it says, quantised together."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.models.checkpoint import Weights
+from motet.models.higgs_tts.codec import Codebook, read_snake
+from motet.models.higgs_tts.config import HOP, SAMPLE_RATE, STRIDES
+from motet.models.higgs_tts.hubert import Hubert, to_16k
+from motet.models.layers.upsampler import DILATIONS
+from motet.models.layers.whole import Layer, chain, conv, dense, nearest, residual
+from motet.models.prompt import EncodedClip, Samples
+
+
+def _snake(w: Weights, name: str, channels: int) -> Layer:
+    snake = read_snake(w, name, channels)
+    return lambda x: snake(x.T).T
+
+
+def _acoustic(w: Weights, out: int) -> Layer:
+    width = w.shape("conv1.weight")[0]
+    layers = [conv(w, "conv1", width, 1, 7, padding=3)]
+    for i, stride in enumerate(STRIDES):
+        block, edge = w.under(f"block.{i}"), (stride + 1) // 2
+        for j, dilation in enumerate(DILATIONS):
+            unit = block.under(f"res_unit{j + 1}")
+            layers.append(
+                residual(
+                    _snake(unit, "snake1", width),
+                    conv(unit, "conv1", width, width, 7, dilation=dilation, padding=3 * dilation),
+                    _snake(unit, "snake2", width),
+                    conv(unit, "conv2", width, width, 1),
+                )
+            )
+        down = conv(block, "conv1", 2 * width, width, 2 * stride, stride=stride, padding=edge)
+        layers += [_snake(block, "snake1", width), down]
+        width *= 2
+    return chain(*layers, _snake(w, "snake1", width), conv(w, "conv2", out, width, 3, padding=1))
+
+
+def _semantic(w: Weights, width: int) -> Layer:
+    def square(name: str, taps: int, bias: bool = False) -> Layer:
+        return conv(w, name, width, width, taps, bias=bias, padding=taps // 2)
+
+    layers = [square("conv", 3)]
+    for block in ("conv_blocks.0", "conv_blocks.1"):
+        for unit in (f"{block}.res_units.0", f"{block}.res_units.1"):
+            wide, narrow = square(f"{unit}.conv1", 3), square(f"{unit}.conv2", 1)
+            layers.append(residual(F.elu, wide, F.elu, narrow))
+        layers.append(square(f"{block}.conv", 3, bias=True))
+    return chain(*layers)
+
+
+def _skip_semantic_decoder(w: Weights, width: int, latent: int) -> None:
+    """It rebuilds HuBERT's states from the latent, which only training needs."""
+    w.skip("fc1.weight", width, latent)
+    w.skip("fc1.bias", width)
+    w = w.under("decoder_semantic")
+    for name in ("conv1", "conv2", "conv_blocks.0.conv", "conv_blocks.1.conv"):
+        w.skip(f"{name}.weight", width, width, 3)
+    for block in ("conv_blocks.0", "conv_blocks.1"):
+        w.skip(f"{block}.conv.bias", width)
+        for unit in (f"{block}.res_units.0", f"{block}.res_units.1"):
+            w.skip(f"{unit}.conv1.weight", width, width, 3)
+            w.skip(f"{unit}.conv2.weight", width, width, 1)
+
+
+class ClipEncoder:
+    def __init__(self, codebooks: Sequence[Codebook], w: Weights) -> None:
+        acoustic, latent = w.shape("fc2.weight")
+        self.device = w.device
+        self.codebooks = codebooks
+        self.hubert = Hubert(w.under("semantic_model"))
+        self.semantic = _semantic(w.under("encoder_semantic"), self.hubert.width)
+        self.acoustic = _acoustic(w.under("acoustic_encoder"), acoustic)
+        self.mix = dense(w, "fc", latent, acoustic + self.hubert.width)
+        _skip_semantic_decoder(w, self.hubert.width, latent)
+
+    def __call__(self, samples: Samples) -> EncodedClip:
+        left, codes = self.mix(self.features(torch.tensor(samples, device=self.device))), []
+        for book in self.codebooks:
+            codes.append(nearest(book.narrow(left), book.entries))
+            left = left - book.widen(book.entries[codes[-1]])
+        return EncodedClip(torch.stack(codes, dim=1).int().cpu().numpy())
+
+    def features(self, clip: Tensor) -> Tensor:
+        """[samples] to [frames, acoustic + semantic]."""
+        clip = F.pad(clip, (0, max(SAMPLE_RATE - len(clip), 0)))
+        said = self.semantic(self.hubert(to_16k(clip)).T)
+        if (len(clip) + 328) // HOP != said.shape[1]:  # the acoustic path would be a frame short
+            clip = F.pad(clip, (HOP // 2, HOP // 2))
+        return torch.cat([self.acoustic(clip[None]), said]).T

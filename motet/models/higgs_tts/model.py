@@ -1,0 +1,91 @@
+"""Higgs's step: one row of codes from a fused head, and the rules of its delay pattern."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.models.checkpoint import OpenWeights, Weights
+from motet.models.higgs_tts.codec import HiggsCodec, read_codebooks
+from motet.models.higgs_tts.config import CODEC, Config
+from motet.models.higgs_tts.encoder import ClipEncoder
+from motet.models.layers.delay import DelayedCodebooks
+from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.placement import Placement
+from motet.models.prompt import NONE
+from motet.models.slots import Slots
+from motet.models.source import Source
+
+
+class HiggsModel(Model):
+    """With N codebooks, the rules are these; nothing else is forced or barred.
+
+    - Codebook j holds the begin marker until step j.
+    - From step N on, the first end marker in codebook 0 leaves N - 2 more steps, which finish the
+      frames before it.
+    """
+
+    def __init__(self, config: Config, w: Weights, on: Placement) -> None:
+        self.config = config
+        self.codebooks, self.columns = config.codebooks, 1 + config.codebooks
+        self.backbone = Decoder(
+            DecoderConfig.read(config.backbone, config.context), w.under("body"), on
+        )
+        self.backbone.rope.copy_(self.backbone.rope.to(on.dtype))  # rounded, as it was trained
+
+        hidden = self.backbone.config.hidden
+        text = (config.backbone["vocab_size"], hidden)
+        audio = (config.codebooks * (config.codes + 2), hidden)
+        words = w.take("tied.embedding.text_embedding.weight", *text, dtype=on.dtype)
+        codes = w.take(
+            "tied.embedding.modality_embeddings.0.embedding.weight", *audio, dtype=on.dtype
+        )
+        self.embedding = on.kernels.embedding([words, *codes.chunk(config.codebooks)])
+        w.skip("tied.head.text_head.weight", *text)
+        if config.tied:
+            w.skip("tied.head.modality_heads.0.weight", *audio)
+            head = self.embedding.table[len(words) :]
+        else:
+            head = w.take("tied.head.modality_heads.0.weight", *audio, dtype=on.dtype)
+        self.books = DelayedCodebooks(head.unflatten(0, (config.codebooks, -1)), config.codes, on)
+        self.delays = torch.arange(config.codebooks, dtype=torch.int32, device=on.device)
+        self.own_fields = [
+            *self.books.fields,
+            ("length", np.int32, ()),  # steps in all, or 0 until the end marker is drawn
+        ]
+
+    def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
+        return self.embedding(ids)
+
+    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+        config, n = self.config, self.codebooks
+        drawn = self.books.draw(hidden, draws("main", slot, slots), slots)
+        slot = slot.long()
+        steps, length = slots["step"][slot] + 1, slots["length"][slot]  # this step included
+        row = drawn.masked_fill_(self.delays >= steps[:, None], config.begin)
+        ending = (row[:, 0] == config.end) & (steps > n) & (length == 0)
+        length = torch.where(ending, steps + max(n - 2, 0), length)
+        slots["length"][slot] = length
+        frame = self.books.push(row, slot, slots)
+        return Outcome(
+            row=F.pad(row, (1, 0), value=NONE),
+            codes=frame * (frame < config.codes),  # a stray marker is heard as code 0
+            has_frame=steps >= n,
+            done=steps == length,
+        )
+
+
+def load(
+    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+) -> Loaded:
+    config, weights = Config.read(source), open_weights(source.folder, on.device)
+    codec = weights.under(CODEC)
+    codebooks = read_codebooks(config, codec)
+    loaded = Loaded(
+        HiggsModel(config, weights, on),
+        HiggsCodec(codebooks, codec, codec_on),
+        ClipEncoder(codebooks, codec),
+    )
+    weights.finish()
+    return loaded
