@@ -1,7 +1,8 @@
 """Shows a run's figures: as lines while it goes, then as a table, JSON and a plot."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -28,15 +29,16 @@ class Report:
     plot_path: Path | None = None
     summaries: list[Summary] = field(default_factory=list)
 
-    def measure(self, generator: LoadGenerator, chains: Sequence[Chain], console: Console) -> None:
+    def measure(self, generator: LoadGenerator, chains: Iterable[Chain]) -> None:
         """Run the levels. The JSON is rewritten after each, so a run that is cut short has it."""
-        self._write_json()
+        console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+        self.write_json()
         for chain in chains:
             for summary in _run_with_progress(generator, chain, console):
                 self.summaries.append(summary)
                 console.print(_line(summary), markup=False, soft_wrap=True)
-            self._write_json()
-        console.print(self._table(), width=max(console.width, 110), crop=False)
+            self.write_json()
+        console.print(self._table())
         rate = capacity(self.summaries, self.limit_ms)
         if any(summary.level.rate for summary in self.summaries):
             found = f"{rate:g} requests/s" if rate else "none of these rates"
@@ -44,7 +46,7 @@ class Report:
         if self.plot_path:
             self._plot(self.plot_path)
 
-    def _write_json(self) -> None:
+    def write_json(self) -> None:
         if self.json_path:
             document = {
                 "title": self.title,
@@ -58,10 +60,10 @@ class Report:
     def _table(self) -> Table:
         table = Table("level", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for heading in (
-            *("requests", "first audio, ms\np50 / p95 / p99", "first byte, ms\np50 / p95 / p99"),
+            *("requests", "first audio, ms\np50/p95/p99", "first byte, ms\np50/p95/p99"),
             *("under-\nruns", "503", "failed", "RTF", "audio\ns/s", "pass"),
         ):
-            table.add_column(heading, justify="right")
+            table.add_column(heading, justify="right", overflow="fold")
         for each in self.summaries:
             table.add_row(
                 each.name,
@@ -137,7 +139,7 @@ def _line(summary: Summary) -> str:
 
 
 def _percentiles(spread: Spread | None) -> str:
-    return f"{spread.p50:.1f} / {spread.p95:.1f} / {spread.p99:.1f}" if spread else "-"
+    return f"{spread.p50:.1f}/{spread.p95:.1f}/{spread.p99:.1f}" if spread else "-"
 
 
 def _real_time_factor(summary: Summary) -> str:

@@ -57,5 +57,5 @@ def _sentence(rng: random.Random, characters: int) -> str:
     text = " ".join(rng.choice(part.split(", ")) for part in (_SUBJECTS, _VERBS, _OBJECTS))
     adverbials = _ADVERBIALS.split(", ")
     while len(text) < characters - 4:
-        text += " " + adverbials.pop(rng.randrange(len(adverbials)))
+        text += ", " + adverbials.pop(rng.randrange(len(adverbials)))
     return text.capitalize() + "."

@@ -4,7 +4,9 @@ import sys
 
 import typer
 
-from motet.cli.bench import bench
+from motet.cli import voices
+from motet.cli.bench import bench, bench_checkpoint, bench_suite
+from motet.cli.say import say
 from motet.cli.serve import serve
 from motet.errors import MotetError
 
@@ -15,7 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(say)
+app.add_typer(voices.app, name="voices")
 app.command()(bench)
+app.command()(bench_suite)
+app.command()(bench_checkpoint)
 
 
 @app.callback()

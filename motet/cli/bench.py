@@ -3,10 +3,11 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+_CHECKPOINTS = Path.home() / ".cache/motet/random"
 _LEVELS_HELP = (
     "Separated by commas. r10 is 10 Poisson requests a second; c64 is 64 clients back to back. "
     "Add @cached or @fresh to clone a clip, and :WARMUP:WINDOW in seconds. "
@@ -14,6 +15,10 @@ _LEVELS_HELP = (
 )
 Processes = Annotated[
     int | None, typer.Option(min=1, max=256, help="Client processes.", show_default="cores / 4")
+]
+Checkpoint = Annotated[
+    Literal["qwen-1.7b", "qwen-0.6b", "qwen-1.7b-base", "qwen-0.6b-base", "higgs", "moss"],
+    typer.Argument(help="Which model's sizes."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes arrival times and the order of texts.")]
 
@@ -72,7 +77,6 @@ def bench(
     seed: Seed = 0,
 ) -> None:
     """Load-test any OpenAI-style speech server."""
-    from rich.console import Console
 
     from motet.bench.client import Target
     from motet.bench.levels import parse_levels
@@ -88,4 +92,54 @@ def bench(
     report = Report(f"{target.host}:{target.port}", setup, limit_ms, json_path, plot)
     with LoadGenerator(load) as generator:
         generator.check(chains[0][0])
-        report.measure(generator, chains, Console(highlight=False))
+        report.measure(generator, chains)
+
+
+def bench_checkpoint(
+    name: Checkpoint, folder: Annotated[Path, typer.Argument(help="A folder to create.")]
+) -> None:
+    """Build a full-size checkpoint with random weights, for load tests."""
+    from motet.bench.checkpoints.build import RECIPES, build
+
+    typer.echo(f"Building {name} with random weights in {folder}")
+    build(RECIPES[name](), folder)
+
+
+def bench_suite(
+    name: Checkpoint,
+    flags: Annotated[
+        list[str] | None, typer.Argument(help="After --, more flags for motet serve.")
+    ] = None,
+    quick: Annotated[bool, typer.Option(help="About a minute of load in all.")] = False,
+    levels: Annotated[
+        str | None, typer.Option(help=f"In place of the family's own. {_LEVELS_HELP}")
+    ] = None,
+    overload: Annotated[
+        bool | None,
+        typer.Option(
+            help="End with three times the highest throughput seen, then a light load.",
+            show_default="unless --levels is given",
+        ),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder for figures, plot and log.")
+    ] = Path("bench-results"),
+    checkpoints: Annotated[
+        Path, typer.Option(file_okay=False, help="Where random checkpoints are kept.")
+    ] = _CHECKPOINTS,
+    model: Annotated[
+        str | None, typer.Option(help="Serve this checkpoint of the family, not a random one.")
+    ] = None,
+    processes: Processes = None,
+    seed: Seed = 0,
+) -> None:
+    """Start a server on random weights, and measure a family's standard loads."""
+    from motet.bench.load import default_processes
+    from motet.bench.suite import Run, random_checkpoint
+    from motet.bench.suites import SUITES, Schedule
+
+    schedule = Schedule.choose(SUITES[name], quick, levels, overload)
+    served = [model] if model else random_checkpoint(name, checkpoints)
+    title = model or f"{name}, random weights"
+    run = Run(name, title, [*served, *(flags or [])], out, processes or default_processes(), seed)
+    run.measure(schedule)
