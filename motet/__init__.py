@@ -1,1 +1,27 @@
-"""motet: a streaming text-to-speech server."""
+"""motet: a streaming text-to-speech server, and a library. Only the names here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from motet.errors import MotetError, RequestError, StartupError
+
+if TYPE_CHECKING:
+    from motet.speech.api import AsyncSynthesizer, Report, Speech
+    from motet.speech.blocking import Synthesizer
+
+__all__ = [
+    "AsyncSynthesizer",
+    "MotetError",
+    "Report",
+    "RequestError",
+    "Speech",
+    "StartupError",
+    "Synthesizer",
+]
+
+
+def __getattr__(name: str) -> object:
+    """The library is imported on first use, since the engine's process imports this package too."""
+    if name not in __all__:
+        raise AttributeError(f"module 'motet' has no attribute {name!r}")
+    return vars(import_module("motet.speech.blocking"))[name]

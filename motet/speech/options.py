@@ -1,20 +1,17 @@
 """The one validator of requests, whichever transport they come by. It knows no model."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from motet.errors import RequestError
-
-Format: TypeAlias = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
+from motet.speech.formats import SAMPLE_RATES, Format, check_rate, default_rate
 
 MAX_INPUT = 20_000
 MAX_NOTE = 2_000
 """Characters in instructions, a transcript or a description."""
-SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 
-_RATES_OF = {"opus": (8000, 16000, 24000, 48000), "mulaw": (8000,), "alaw": (8000,)}
 _ALIASES = {"speaker": "voice", "instruct": "instructions", "token_count": "duration_tokens"}
 _CLIP_KEYS = ("audio_path", "audio", "ref_audio", "data")
 # To drop one of these would change the result, so they are refused and not ignored.
@@ -96,7 +93,7 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, body: object) -> Self:
-        """Validate decoded JSON, in any of the spellings that clients use. Raises `RequestError`."""
+        """Validate decoded JSON, in any spelling that clients use. Raises `RequestError`."""
         if not isinstance(body, Mapping):
             raise RequestError("invalid_json", "The request must be a JSON object.")
         try:
@@ -109,17 +106,15 @@ class Options(BaseModel):
     @property
     def rate(self) -> int:
         """The sample rate of the response."""
-        return self.sample_rate or (8000 if self.response_format in ("mulaw", "alaw") else 24000)
+        return self.sample_rate or default_rate(self.response_format)
 
     @property
     def unknown_fields(self) -> tuple[str, ...]:
         return tuple(self.model_extra or ())
 
     def _check(self) -> None:
-        rates = _RATES_OF.get(self.response_format, SAMPLE_RATES)
-        if self.sample_rate is not None and self.sample_rate not in rates:
-            listed = ", ".join(map(str, rates))
-            raise invalid("sample_rate", f"{self.response_format} takes {listed}")
+        if self.sample_rate is not None:
+            check_rate(self.response_format, self.sample_rate)
         if self.ref_text and self.ref_audio is None:
             raise invalid("ref_text", "it is the transcript of 'ref_audio', which is missing")
 
@@ -146,6 +141,14 @@ class SpeechRequest(Options):
 
 def invalid(field: str, why: str) -> RequestError:
     return RequestError("invalid_value", f"Invalid '{field}': {why}.", field)
+
+
+def check_text(text: str, field: str) -> None:
+    """JSON and command lines can both carry half a character, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise invalid(field, "it is not valid Unicode") from None
 
 
 def explain(error: ValidationError) -> RequestError:

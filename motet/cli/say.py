@@ -1,0 +1,118 @@
+"""`motet say`: a text into an audio file, with no server."""
+
+import dataclasses
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, engine_flags
+from motet.engine.settings import Settings
+from motet.errors import MotetError
+
+_STANDARD = Path("-")
+
+
+@engine_flags
+def say(
+    text: Annotated[
+        str | None, typer.Argument(help="What to say. '-', or none, reads standard input.")
+    ] = None,
+    *,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="Its extension gives the format. '-' is standard output."
+        ),
+    ] = Path("speech.wav"),
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="A text file to read, of any length.")
+    ] = None,
+    encoding: Annotated[str, typer.Option(help="Of the file, or of standard input.")] = "utf-8",
+    voice: Annotated[str | None, typer.Option(help="A preset or a stored voice.")] = None,
+    clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
+    transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
+    language: Annotated[str | None, typer.Option(help="An English name or ISO code.")] = None,
+    instructions: Annotated[
+        str | None, typer.Option(help="The style, or on VoiceDesign the voice's description.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeats a result.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    speed: Annotated[float, typer.Option(help="Tempo, 0.25 to 4, at unchanged pitch.")] = 1.0,
+    format: Annotated[str | None, typer.Option(help="Overrides the extension.")] = None,
+    sample_rate: Annotated[int | None, typer.Option(help="In Hz.", show_default="24000")] = None,
+    voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    settings: Settings,
+) -> None:
+    """Speak a text, a text file or standard input into an audio file."""
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    from motet.speech import files
+    from motet.speech.api import parse_options
+    from motet.speech.blocking import Synthesizer
+
+    piped = output == _STANDARD
+    if piped and sys.stdout.isatty():
+        raise MotetError("Audio would be written to the terminal. Name a file with --output.")
+    options = parse_options(  # whatever can be refused without the model is refused first
+        {
+            "response_format": format or ("wav" if piped else files.format_of(output)),
+            "voice": voice,
+            "ref_audio": clip,
+            "ref_text": transcript,
+            "language": language,
+            "instructions": instructions,
+            "seed": seed,
+            "temperature": temperature,
+            "speed": speed,
+            "sample_rate": sample_rate,
+        }
+    ).model_dump(exclude_unset=True)
+    words = _read(text, file, encoding)
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    with (
+        nullcontext(sys.stdout.buffer) if piped else files.replacing(output) as audio,
+        Synthesizer(voices_dir=voices_dir, **dataclasses.asdict(settings)) as synthesizer,
+        Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal
+        ) as progress,
+    ):
+        task = progress.add_task("Speaking", total=1)
+
+        def show(done: float) -> None:
+            before = progress.tasks[0].completed
+            if progress.disable and done < 1 and int(10 * done) > int(10 * before):
+                typer.echo(f"Speaking: {done:.0%}", err=True)  # a log has no place for a bar
+            progress.update(task, completed=done)
+
+        report = synthesizer.save(words, audio, progress=show, **options)
+    if report.ignored:
+        typer.echo("This model has no use for --transcript.", err=True)
+    if report.finish_reason != "stop":
+        why = "did not stop" if report.finish_reason == "guard" else "ran out of context"
+        typer.echo(f"Part of the speech {why}, and was cut. Another --seed may do.", err=True)
+    place = "standard output" if piped else output
+    typer.echo(f"Wrote {report.seconds:,.1f} s to {place} (seed {report.seed}).", err=True)
+
+
+def _read(text: str | None, file: Path | None, encoding: str) -> str:
+    from motet.speech import files
+
+    if text is not None and file is not None:
+        raise MotetError("Give a text or --file, not both.")
+    if file not in (None, _STANDARD):
+        text = files.unwrap(files.decode_text(files.read_bytes(file), encoding, str(file)))
+    elif text is None and file is None and sys.stdin.isatty():
+        raise MotetError("Give a text, a file with --file, or pipe the text in.")
+    elif text is None or text == "-":
+        text = files.unwrap(files.decode_text(sys.stdin.buffer.read(), encoding, "The input"))
+    elif os.path.isfile(text):  # noqa: PTH113 (a Path raises for a long text)
+        typer.echo(f"Saying the name itself. To read the file, use --file {text}", err=True)
+    if not text.strip():
+        raise MotetError("There is no text to speak.")
+    return text

@@ -1,0 +1,106 @@
+"""`motet voices`: the folder of stored voices. Running servers see each change at once."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir
+
+if TYPE_CHECKING:
+    from motet.speech.voices import Voices
+
+app = typer.Typer(help="Create, list, get and delete stored voices.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The voice's name.")]
+Model = Annotated[
+    str | None,
+    typer.Option(envvar="MOTET_MODEL", help="Go by this model: its presets, and what it can use."),
+]
+Codec = Annotated[str | None, typer.Option(envvar="MOTET_CODEC", help="The codec of --model.")]
+
+
+@app.command()
+def create(
+    name: Name,
+    clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
+    transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="A description, for VoiceDesign.")] = None,
+    preset: Annotated[str | None, typer.Option(help="Make the name an alias of this one.")] = None,
+    description: Annotated[str | None, typer.Option(help="A note on the speaker.")] = None,
+    consent: Annotated[str | None, typer.Option(help="A record of the speaker's consent.")] = None,
+    voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    model: Model = None,
+    codec: Codec = None,
+) -> None:
+    """Store a voice from a --clip, a --prompt or a --preset, in place of any of that name."""
+    from motet.speech.clips import MAX_CLIP_BYTES
+    from motet.speech.files import read_bytes
+
+    if [clip, prompt, preset].count(None) != 2:
+        raise typer.BadParameter("Give exactly one of --clip, --prompt and --preset.")
+    adding = _open(voices_dir, model, codec).add(
+        name,
+        audio_sample=read_bytes(clip, MAX_CLIP_BYTES + 1) if clip else None,
+        prompt=prompt,
+        preset=preset,
+        ref_text=transcript,
+        speaker_description=description,
+        consent=consent,
+    )
+    typer.echo(f"Stored '{asyncio.run(adding).id}' in {voices_dir}.")
+
+
+@app.command("list")
+def list_(
+    as_json: Annotated[bool, typer.Option("--json", help="As the HTTP API lists them.")] = False,
+    voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    model: Model = None,
+    codec: Codec = None,
+) -> None:
+    """List the stored voices."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    voices = asyncio.run(_open(voices_dir, model, codec).list())
+    if as_json:
+        _print_json({"object": "list", "voices": [voice.describe() for voice in voices]})
+    elif not voices:
+        typer.echo(f"There are no voices in {voices_dir}. --model lists a model's own.")
+    else:
+        table = Table(Column("Name", no_wrap=True), "Type", "Seconds", "About", box=None)
+        for voice in voices:
+            about = voice.speaker_description or voice.prompt or voice.ref_text or voice.preset
+            printable = "".join(c if c.isprintable() else " " for c in about or "")
+            table.add_row(voice.id, voice.type, str(voice.duration or ""), printable)
+        Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+@app.command()
+def get(
+    name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR, model: Model = None, codec: Codec = None
+) -> None:
+    """Show all that is stored of a voice, but for its clip."""
+    voice = asyncio.run(_open(voices_dir, model, codec).get(name))
+    _print_json(voice.describe() | voice.model_dump(include={"prompt", "preset", "consent"}))
+
+
+@app.command()
+def delete(name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR) -> None:
+    """Delete a stored voice."""
+    typer.echo(f"Deleted '{asyncio.run(_open(voices_dir, None, None).delete(name))}'.")
+
+
+def _open(folder: Path, model: str | None, codec: str | None) -> "Voices":
+    from motet.models import registry
+    from motet.speech.store import VoiceStore
+    from motet.speech.voices import Voices
+
+    card = registry.prompter(registry.find(model, codec)).card if model else None
+    return Voices(VoiceStore(folder), card)
+
+
+def _print_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2, ensure_ascii=False))

@@ -1,0 +1,81 @@
+"""Finds silence in a stream: the lead-in to drop, and the stretch that means speech is over."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from motet.models.prompt import Samples
+
+THRESHOLD_DBFS = -50.0
+WINDOW_SECONDS = 0.01
+KEPT_LEAD_SECONDS = 0.02
+"""A soft first consonant begins below the threshold."""
+PAUSE_SECONDS = 1.0
+"""Silence up to this long is sent as it comes. More is held until speech follows it."""
+DEAD_SECONDS = 3.0
+
+_THRESHOLD_POWER = 10 ** (THRESHOLD_DBFS / 10)
+
+
+def loud_windows(samples: Samples, window: int, full_scale: float = 1.0) -> NDArray[np.intp]:
+    """Which windows of `window` samples are above the threshold."""
+    if spare := -len(samples) % window:
+        samples = np.pad(samples, (0, spare))
+    windows = samples.reshape(-1, window)
+    energy: Samples = np.vecdot(windows, windows)
+    return (energy > _THRESHOLD_POWER * window * full_scale**2).nonzero()[0]
+
+
+class SilenceGate:
+    """Passes one generation's PCM, less its lead-in, until a long silence makes it `dead`.
+
+    `pauses` are the seconds of silence that the text asks for. Positions and lengths are in bytes.
+    """
+
+    def __init__(self, rate: int, pauses: float = 0.0, trim: bool = True) -> None:
+        self.dead = False
+        self.position = 0
+        """How much has been judged."""
+        self.trimmed = 0
+        self._window = round(rate * WINDOW_SECONDS)
+        self._kept_lead = 2 * round(rate * KEPT_LEAD_SECONDS)
+        self._pause = 2 * round(rate * (PAUSE_SECONDS + pauses))
+        self._dead = 2 * round(rate * (DEAD_SECONDS + pauses))
+        self._trimming = trim
+        self._sound_end = 0
+        self._held = b""  # ends at `position`
+
+    def push(self, pcm: bytes) -> bytes:
+        """Take the next chunk, and return what may be sent now."""
+        onset = self._judge(pcm)
+        held = self._held + pcm
+        start = self.position - len(held)
+        if self.dead:
+            self.position = self._sound_end + self._dead
+            held = held[: self.position - start]
+        if self._trimming:
+            keep_from = max(start, (self.position if onset is None else onset) - self._kept_lead)
+            held, start = held[keep_from - start :], keep_from
+            self.trimmed, self._trimming = start, onset is None
+        free = 0 if self._trimming else max(0, self._sound_end + self._pause - start)
+        self._held = held[free:]
+        return held[:free]
+
+    def finish(self, stopped: bool) -> bytes:
+        """What is still held, unless a guard `stopped` the generation. Never all that there was."""
+        return b"" if stopped and not self._trimming else self._held
+
+    def _judge(self, pcm: bytes) -> int | None:
+        """Move past the chunk, and say where its first sound is."""
+        start, step = self.position, 2 * self._window
+        self.position += len(pcm)
+        samples = np.frombuffer(pcm, np.int16).astype(np.float32)
+        loud = loud_windows(samples, self._window, 32768)
+        if self.position - self._sound_end >= self._dead:  # only then can it hold a fatal gap
+            starts = start + loud * step
+            gaps = starts - np.append(self._sound_end, starts + step)[:-1]
+            if (fatal := gaps >= self._dead).any():
+                loud = loud[: fatal.argmax()]
+        if len(loud):
+            self._sound_end = min(self.position, start + (int(loud[-1]) + 1) * step)
+        self.dead = self.position - self._sound_end >= self._dead
+        return start + int(loud[0]) * step if len(loud) else None
