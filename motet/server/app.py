@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
 from motet.server.errors import error_response
@@ -36,9 +36,10 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
         summary="Streaming text-to-speech, with OpenAI's API.",
         redoc_url=None,
         redirect_slashes=False,
-        exception_handlers={RequestError: _refused, HTTPException: _unrouted, Exception: _broken},
+        exception_handlers={RequestError: _refused, 405: _wrong_method, Exception: _broken},
     )
     app.state.service = service
+    app.router.default = _no_route
     app.include_router(speech.router)
     app.include_router(voices.router)
     app.include_router(models.router)
@@ -51,12 +52,19 @@ async def _refused(_: Request, error: RequestError) -> Response:
     return error_response(error)
 
 
-async def _unrouted(request: Request, error: HTTPException) -> Response:
-    if error.status_code != 405:
-        return error_response(RequestError("not_found", "There is no such route. See /docs."))
-    message = f"This route does not take {request.method}."
-    response = error_response(RequestError("method_not_allowed", message))
-    response.headers.update(error.headers or {})
+async def _no_route(_scope: Scope, _receive: Receive, _send: Send) -> None:
+    raise RequestError("not_found", "There is no such route. See /docs.")
+
+
+async def _wrong_method(request: Request, _error: Exception) -> Response:
+    allowed = ", ".join(  # Starlette knows only those of the first route with this path
+        method
+        for method in ("GET", "HEAD", "POST", "DELETE")
+        for route in request.app.routes
+        if route.matches({**request.scope, "method": method})[0] == Match.FULL
+    )
+    response = error_response(RequestError("method_not_allowed", f"This route takes {allowed}."))
+    response.headers["allow"] = allowed
     return response
 
 

@@ -33,6 +33,8 @@ async def read_body(request: Request) -> bytes:
 
 async def read_form(request: Request) -> dict[str, str | bytes]:
     """The text fields and the one file of a form. Empty ones count as not given."""
+    if "form" not in request.headers.get("content-type", "").lower():
+        raise RequestError("invalid_value", "The body must be multipart/form-data.")
     limited = Request(request.scope, _within_limits(request))
     try:
         async with limited.form(max_files=1, max_fields=100) as form:
@@ -67,7 +69,7 @@ def _within_limits(request: Request) -> Receive:
                 size += len(message["body"])
                 _check_size(size)
                 return message
-        await connection_of(request.scope).drop()
+        return await connection_of(request.scope).drop()
 
     return receive
 

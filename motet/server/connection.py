@@ -6,7 +6,7 @@ from typing import NoReturn
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from motet.server.limits import STALL_SECONDS
+from motet.server.limits import MAX_HEAD_BYTES, STALL_SECONDS
 
 _CHECKS = 6
 """Looks at the write buffer within `STALL_SECONDS`. One timer a connection, none a write."""
@@ -23,7 +23,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = {"connection": self}  # copied into each request's scope
-        self._unsent = self._stalls = 0
+        self._unsent = self._stalls = self._head_bytes = 0
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -33,6 +33,20 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         if self.task:
             self.task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)  # the parser would gather headers without end
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.transport.abort()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -2,6 +2,7 @@
 
 MAX_BODY_BYTES = 16 << 20
 """A request's body, or one message on a socket."""
+MAX_HEAD_BYTES = 1 << 20
 MAX_JSON_VALUES = 50_000
 STALL_SECONDS = 60.0
 """A client that takes or gives no byte for this long is dropped."""

@@ -67,8 +67,9 @@ class Record:
         self._metrics.audio_seconds.inc(seconds)
 
     def rest(self) -> None:
-        """The gap before the next audio is the client's doing: playback begins anew."""
-        self._dry_at = math.inf
+        """If the listener has run dry by now, that is the client's doing: playback begins anew."""
+        if time.monotonic() > self._dry_at:
+            self._dry_at = math.inf
 
     def fail(self, error: RequestError) -> None:
         status = STATUS[error.code]

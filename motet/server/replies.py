@@ -60,9 +60,10 @@ class ByteStream:
                 (name.encode(), str(value).encode()) for name, value in self._headers().items()
             ]
             await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        if connection_of(self.scope).congested:
-            self.record.rest()
+        waits = connection_of(self.scope).congested
         await self.send({"type": "http.response.body", "body": data, "more_body": more})
+        if waits:
+            self.record.rest()
 
     def _headers(self) -> dict[str, object]:
         format, rate = self.encoder.format, self.encoder.sample_rate

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter
 from starlette.responses import FileResponse
+
+from motet.errors import RequestError
 
 router = APIRouter(include_in_schema=False)
 
@@ -18,5 +20,5 @@ async def index() -> FileResponse:
 @router.get("/playground/{name}")
 async def asset(name: str) -> FileResponse:
     if name not in _FILES:
-        raise HTTPException(404)
+        raise RequestError("not_found", "The playground has no such file.")
     return FileResponse(_FILES[name], headers={"cache-control": "no-cache"})

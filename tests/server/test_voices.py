@@ -1,0 +1,101 @@
+import pytest
+
+from tests.server.wire import error_of
+from tests.servers import FIXTURES
+
+VOICES = "/v1/audio/voices"
+SHORT = {"raw": True, "seed": 1, "max_new_tokens": 3}
+CLIP = (FIXTURES / "qwen3-tts/clips/a.wav").read_bytes()
+
+
+def form(**fields):
+    """As multipart, though it has no file."""
+    return {name: (None, value) for name, value in fields.items()}
+
+
+@pytest.fixture
+def cloning_server(servers):
+    return servers(FIXTURES / "qwen3-tts/base-0b6")
+
+
+def test_an_alias_is_created_listed_spoken_and_deleted(small_server):
+    http, note = small_server.http, "Café <b>voice</b>"
+    made = http.post(VOICES, files=form(name="Alloy", preset="vivian", speaker_description=note))
+    voice = made.json()
+    assert voice.pop("created_at") > 1_700_000_000
+    assert voice == {
+        "id": "alloy",
+        "object": "audio.voice",
+        "name": "alloy",
+        "type": "alias",
+        "duration": None,
+        "ref_text": None,
+        "speaker_description": note,
+    }
+    assert http.get(f"{VOICES}/ALLOY").json() == made.json()
+    listed = http.get(VOICES).json()["voices"]
+    assert made.json() in listed
+    assert [v["id"] for v in listed] == sorted(v["name"] for v in listed)
+    spoken = small_server.speak(voice="alloy", **SHORT)
+    assert spoken.headers["x-voice"] == "alloy"
+    assert spoken.content == small_server.speak(voice="vivian", **SHORT).content
+    assert http.delete(f"{VOICES}/alloy").json() == {
+        "id": "alloy",
+        "object": "audio.voice.deleted",
+        "deleted": True,
+        "success": True,
+    }
+    for method in ("GET", "DELETE"):
+        assert error_of(http.request(method, f"{VOICES}/alloy"))[:2] == (404, "voice_not_found")
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (form(preset="ryan"), (400, "missing_parameter", "name")),
+        (form(name="a"), (400, "missing_parameter", "audio_sample")),
+        (form(name="../a", preset="ryan"), (400, "invalid_value", "name")),
+        (form(name="a", preset="bob"), (400, "voice_not_found", "preset")),
+        (form(name="Ryan", preset="vivian"), (409, "voice_is_preset", "name")),
+        (form(name="a", audio_sample="a.wav"), (400, "invalid_value", "audio_sample")),
+        (form(name="a") | {"audio_sample": CLIP}, (400, "unsupported_parameter", "audio_sample")),
+    ],
+)
+def test_a_bad_form_is_refused_and_stores_nothing(small_server, files, expected):
+    before = small_server.http.get(VOICES).json()
+    assert error_of(small_server.http.post(VOICES, files=files)) == expected
+    assert small_server.http.get(VOICES).json() == before
+
+
+@pytest.mark.parametrize(
+    "content_type", ["multipart/form-data", "multipart/form-data; boundary=x", "application/json"]
+)
+def test_what_is_not_a_form_is_told_so(small_server, content_type):
+    headers = {"content-type": content_type}
+    response = small_server.http.post(VOICES, content=b'{"name": "a"}', headers=headers)
+    assert error_of(response) == (400, "invalid_value", None)
+    assert "form" in response.json()["error"]["message"]
+
+
+def test_a_preset_can_be_read_but_not_deleted(small_server):
+    assert small_server.http.get(f"{VOICES}/ryan").json()["type"] == "preset"
+    assert error_of(small_server.http.delete(f"{VOICES}/ryan"))[:2] == (409, "voice_is_preset")
+
+
+@pytest.mark.slow
+def test_an_uploaded_clip_speaks_and_is_encoded_once(cloning_server):
+    server = cloning_server
+    assert error_of(server.speak()) == (400, "voice_required", "voice")
+    assert error_of(server.speak(voice="ryan")) == (400, "voice_not_found", "voice")
+    fields = form(name="anna", consent="c", ref_text="Counted once.", prompt="")
+    voice = server.http.post(VOICES, files=fields | {"audio_sample": ("a.bin", CLIP)}).json()
+    assert (voice["type"], voice["duration"]) == ("audio_sample", 1.02)
+    first = server.speak(voice="anna", seed=1, max_new_tokens=3, task_type="base")
+    hits, misses = (server.metric("voice_cache_total", result=r) for r in ("hit", "miss"))
+    assert server.speak(voice="anna", seed=1, max_new_tokens=3).content == first.content
+    assert server.metric("voice_cache_total", result="hit") == hits + 1
+    assert server.metric("voice_cache_total", result="miss") == misses
+    broken = server.http.post(VOICES, files=form(name="anna") | {"audio_sample": b"not audio"})
+    assert error_of(broken) == (400, "invalid_audio", "audio_sample")
+    assert server.http.get(f"{VOICES}/anna").json() == voice
+    assert server.http.delete(f"{VOICES}/anna").is_success
