@@ -1,0 +1,109 @@
+"""MOSS-Audio-Tokenizer: causal transformers at rising rates, with no convolution or look-ahead."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.kernels.attention import rope_table
+from motet.kernels.rows import MAX_CHUNK, Frames, Region, Rows, StateLayout
+from motet.models.checkpoint import Weights
+from motet.models.model import Codec
+from motet.models.moss_tts.config import CodecConfig, Config, Patch, TransformerConfig
+from motet.models.moss_tts.quantiser import Quantiser
+from motet.models.moss_tts.transformer import Transformer
+from motet.models.placement import Placement
+from motet.models.prompt import EncodedClip, Samples
+
+CLIP_LEVEL_DB = -20.0
+MAX_GAIN_DB = 3.0
+
+Ropes: TypeAlias = Callable[[TransformerConfig], Tensor]
+
+
+class MossCodec(Codec):
+    """A stream's state is a ring of keys and values for every layer."""
+
+    def __init__(
+        self, config: CodecConfig, w: Weights, quantiser: Quantiser, ropes: Ropes, on: Placement
+    ) -> None:
+        self.layout = StateLayout()
+        self.dtype = on.dtype
+        self._hop = config.hop
+        self._latent = on.kernels.embedding(quantiser.tables())
+        self._stages: list[Patch | tuple[Transformer, list[Region]]] = []
+        last = [c for c in config.decoder if isinstance(c, TransformerConfig)][-1]
+        for i, c in enumerate(config.decoder):
+            if isinstance(c, Patch):
+                self._stages.append(c)
+                continue
+            # Longer than the window, or a chunk would evict keys that its first queries need.
+            ring = c.page_shape(c.window + MAX_CHUNK * c.rate)
+            transformer = Transformer(c, w.under(str(i)), ropes(c), on, wide=c is last)
+            self._stages.append(
+                (transformer, [self.layout.reserve(*ring) for _ in range(c.layers)])
+            )
+
+    def decode(self, codes: Tensor, frames: Frames) -> Tensor:
+        x = self._latent(codes).to(self.dtype)
+        for stage in self._stages:
+            match stage:
+                case Patch(size):
+                    x = x.unflatten(1, (-1, size)).transpose(1, 2).flatten(0, 1).contiguous()
+                case transformer, rings:
+                    x = transformer(x, frames, [ring.of(frames.state) for ring in rings])
+        return x.float().view(-1, self._hop)
+
+
+class ClipEncoder:
+    """Runs on the plain kernels, so that no length of clip has to wait for a compile."""
+
+    def __init__(self, config: CodecConfig, w: Weights, quantiser: Quantiser, ropes: Ropes) -> None:
+        self._hop = config.hop
+        self._device = w.device
+        self._quantiser = quantiser
+        on = Placement(w.device)
+        self._stages = [
+            c if isinstance(c, Patch) else Transformer(c, w.under(str(i)), ropes(c), on)
+            for i, c in enumerate(config.encoder)
+        ]
+
+    def __call__(self, samples: Samples) -> EncodedClip:
+        return EncodedClip(self._quantiser.codes(self.latent(samples)).int().cpu().numpy())
+
+    def latent(self, samples: Samples) -> Tensor:
+        """[frames, channels]. A last, partial frame counts towards the loudness only."""
+        frames = len(samples) // self._hop
+        x = torch.from_numpy(_levelled(samples)[: frames * self._hop, None]).to(self._device)
+        positions = torch.arange(frames, dtype=torch.int32, device=self._device)
+        rows = Rows(slots=torch.zeros_like(positions), positions=positions)
+        for stage in self._stages:
+            if isinstance(stage, Patch):
+                x = x.unflatten(0, (-1, stage.size)).transpose(1, 2).flatten(1)
+            else:  # no layer needs its keys again, so they all write to one page
+                page = x.new_empty(1, *stage.config.page_shape(len(x)))
+                x = stage(x, rows, [page] * len(stage.layers))
+        return x
+
+
+def _levelled(samples: Samples) -> Samples:
+    level = 10 * np.log10(np.mean(np.square(samples, dtype=np.float64)) + 1e-9)
+    gain = float(np.clip(CLIP_LEVEL_DB - level, -MAX_GAIN_DB, MAX_GAIN_DB))
+    return samples * np.float32(10 ** (gain / 20))
+
+
+def load_codec(config: Config, w: Weights, on: Placement) -> tuple[MossCodec, ClipEncoder]:
+    table = cache(rope_table)  # the halves run at the same rates
+
+    def ropes(c: TransformerConfig) -> Tensor:
+        """A frame takes a position of the model, so no stream outlasts the model's context."""
+        return table(config.context * c.rate, c.head_dim, c.theta, on.device)
+
+    quantiser = Quantiser(config.codec.quantiser, w.under("quantizer"), config.codebooks)
+    codec = MossCodec(config.codec, w.under("decoder"), quantiser, ropes, on)
+    encoder = ClipEncoder(config.codec, w.under("encoder"), quantiser, ropes)
+    w.finish()
+    return codec, encoder

@@ -1,0 +1,102 @@
+"""MOSS-TTS's step. With three codebooks and the frames A, B and C, it writes these rows:
+
+    text    start  speak  speak  delay  delay  delay  end  im_end
+    cb 0    .      A0     B0     C0     .      .      .    .
+    cb 1    .      .      A1     B1     C1     .      .    .
+    cb 2    .      .      .      A2     B2     C2     .    .
+
+The text channel's only choice is when to write the first `delay`. All else in it is forced, so
+two rows of the text head are kept, out of 1.3 GB.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.models.checkpoint import OpenWeights, Weights
+from motet.models.layers.delay import DelayedCodebooks
+from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.moss_tts.codec import load_codec
+from motet.models.moss_tts.config import Config
+from motet.models.placement import Placement
+from motet.models.prompt import Prompt, Sampling
+from motet.models.slots import Record, Slots
+from motet.models.source import Source
+
+
+class MossModel(Model):
+    def __init__(self, config: Config, w: Weights, on: Placement) -> None:
+        self.codebooks, self.columns = config.codebooks, 1 + config.codebooks
+        self._tokens, self._pad = tokens, pad = config.tokens, config.pad
+        shape = DecoderConfig.read(config.backbone, config.context)
+        self.backbone = Decoder(shape, w.under("language_model"), on)
+
+        def table(name: str, entries: int) -> Tensor:
+            return w.take(f"{name}.weight", entries, shape.hidden, dtype=on.dtype)
+
+        vocab, books = config.backbone["vocab_size"], range(self.codebooks)
+        self._embedding = on.kernels.embedding(
+            [table("language_model.embed_tokens", vocab)]
+            + [table(f"emb_ext.{j}", pad + 1) for j in books]
+        )
+        heads = torch.stack([table(f"lm_heads.{j + 1}", pad + 1)[:pad] for j in books])
+        self._books = DelayedCodebooks(heads, pad, on)
+        choices = sorted([tokens.speak, tokens.delay])  # a tie goes to the lower id
+        self._text_head = on.linear(table("lm_heads.0", vocab)[choices], wide=True)
+        self._delay_choice = choices.index(tokens.delay)
+        self._sampler = on.kernels.sampler()
+
+        ending = [tokens.speak, *[tokens.delay] * self.codebooks, tokens.end, tokens.im_end]
+        self._ending = torch.tensor(ending, dtype=torch.int32, device=on.device)
+        self._lags = torch.arange(self.codebooks, dtype=torch.int32, device=on.device)
+        self.own_fields = [
+            ("opened", np.int32, ()),  # rows of the prompt from its own turn's `start` on
+            ("closed", np.int32, ()),  # rows written from the first `delay` on
+            *self._books.fields,
+        ]
+
+    def admit(self, record: Record, prompt: Prompt, sampling: Sampling) -> None:
+        super().admit(record, prompt, sampling)
+        text, codes = prompt.rows[:, 0], prompt.rows[:, 1:]
+        if text[-1] == self._tokens.speak:
+            record["opened"] = len(text) - np.flatnonzero(text == self._tokens.start)[-1]
+        silence = np.full((self.codebooks, self.codebooks), self._pad, np.int32)
+        self._books.resume(record, np.concatenate([silence, codes]))
+
+    def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
+        return self._embedding(ids)
+
+    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+        choice = self._sampler(self._text_head(hidden)[:, None], draws("secondary", slot, slots), 0)
+        codes = self._books.draw(hidden, draws("main", slot, slots), slots, channel=1)
+
+        slot = slot.long()
+        step, closed = slots["step"][slot], slots["closed"][slot]
+        age = slots["opened"][slot] + step
+        silent = (self._lags >= age[:, None]) | (self._lags < closed[:, None])
+        codes = codes.masked_fill_(silent, self._pad)
+        frame = self._books.push(codes, slot, slots)
+
+        closing = (closed > 0) | ((choice[:, 0] == self._delay_choice) & (step > 0))
+        last = len(self._ending) - 1
+        closed = (closed + closing).clamp_(max=last)
+        slots["closed"][slot] = closed
+        text = self._ending[closed].masked_fill_(age == 0, self._tokens.start)
+        return Outcome(
+            row=torch.cat([text[:, None], codes], dim=1),
+            codes=frame,
+            has_frame=frame[:, 0] != self._pad,
+            done=closed == last,
+        )
+
+
+def load(
+    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+) -> Loaded:
+    config = Config.read(source)
+    weights = open_weights(source.folder, on.device)
+    model = MossModel(config, weights, on)
+    weights.finish()
+    codec_weights = open_weights(config.codec.folder, codec_on.device)
+    return Loaded(model, *load_codec(config, codec_weights, codec_on))

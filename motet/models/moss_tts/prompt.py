@@ -1,0 +1,111 @@
+"""MOSS-TTS's prompts: a chat turn that holds a form, in rows of one text id and N codes."""
+
+import re
+
+import numpy as np
+
+from motet.models.layers.delay_prompt import delayed
+from motet.models.moss_tts.config import Config
+from motet.models.moss_tts.tidy import tidy
+from motet.models.prompt import Card, Draw, EncodedClip, Ids, Prompt, Prompter, Sampling, Script
+from motet.models.source import Source
+from motet.models.tokenizer import TextTokenizer
+
+LANGUAGES = (
+    *("arabic", "cantonese", "chinese", "czech", "danish", "dutch", "english", "finnish"),
+    *("french", "german", "greek", "hebrew", "hindi", "hungarian", "italian", "japanese"),
+    *("korean", "macedonian", "malay", "persian", "polish", "portuguese", "romanian", "russian"),
+    *("spanish", "swahili", "swedish", "tagalog", "thai", "turkish", "vietnamese"),
+)
+SUPPORTS = frozenset(
+    {"instructions", "language", "duration_tokens", "ref_audio", "ref_text", "repetition_penalty"}
+)
+SAMPLING = Sampling(main=Draw(1.7, top_k=25, top_p=0.8), secondary=Draw(1.5, top_k=50))
+PAUSE = re.compile(r"\[pause \d{1,4}(?:\.\d{1,4})?s\]")
+FORM_HEAD = "user\n<user_inst>\n- Reference(s):\n"
+
+
+class MossPrompter(Prompter):
+    """A clip alone is cloned: it goes into the form. With a transcript it is continued: the
+    transcript goes before the text, and the clip opens the model's own turn.
+    """
+
+    def __init__(self, config: Config, tokenizer: TextTokenizer) -> None:
+        self._config = config
+        self._encode = tokenizer.encode
+        self.card = Card(
+            family="moss-tts",
+            sample_rate=config.codec.sample_rate,
+            hop=config.codec.hop,
+            context=config.context,
+            sampling=SAMPLING,
+            supports=SUPPORTS,
+            languages=LANGUAGES,
+            extra_steps=config.codebooks + 2,
+            tags=PAUSE,
+        )
+
+    def prompt(self, script: Script) -> Prompt:
+        tokens, pad = self._config.tokens, self._config.pad
+        turn = (tokens.im_end, "\n", tokens.im_start, "assistant\n")
+        if script.clip is None:
+            form = FORM_HEAD + "None" + _form(script, script.text)
+            return Prompt(self._rows(tokens.im_start, form, *turn))
+
+        codes = script.clip.codes
+        clip = delayed(codes, pad, pad)
+        if not script.ref_text or script.duration_tokens:  # a duration cannot count a clip in
+            before = self._rows(tokens.im_start, FORM_HEAD + "[S1]:\n", tokens.start)
+            after = self._rows(tokens.end, _form(script, script.text), *turn)
+            return Prompt(np.concatenate([before, _beside(tokens.user, clip), after]))
+
+        form = FORM_HEAD + "None" + _form(script, script.ref_text + script.text)
+        before = self._rows(tokens.im_start, form, *turn, tokens.start)
+        # The model itself writes the upper codebooks of the clip's last frames.
+        whole = max(len(codes) - self._config.codebooks + 1, 0)
+        return Prompt(
+            np.concatenate([before, _beside(tokens.speak, clip[: len(codes)])]),
+            primer=codes[:whole] if whole else None,
+            unheard=len(codes) - whole + 1,  # the official processor drops the first new frame too
+        )
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._encode(text))
+
+    def blank_clip(self, samples: int) -> EncodedClip:
+        return EncodedClip(np.zeros((samples // self.card.hop, self._config.codebooks), np.int32))
+
+    def pause_seconds(self, text: str) -> float:
+        return sum(float(tag[len("[pause ") : -len("s]")]) for tag in PAUSE.findall(text))
+
+    def _rows(self, *parts: int | str) -> Ids:
+        """Control ids and text, with no sound beside them."""
+        ids: list[int] = []
+        for part in parts:
+            ids += self._encode(part) if isinstance(part, str) else [part]
+        rows = np.full((len(ids), 1 + self._config.codebooks), self._config.pad, np.int32)
+        rows[:, 0] = ids
+        return rows
+
+
+def _form(script: Script, text: str) -> str:
+    """All that follows the reference. The model was trained on the word None for a blank."""
+    language = script.language and script.language.title().replace("Persian", "Persian (Farsi)")
+    fields = {
+        "Instruction": script.instructions or None,
+        "Tokens": script.duration_tokens,
+        "Quality": None,
+        "Sound Event": None,
+        "Ambient Sound": None,
+        "Language": language,
+        "Text": tidy(text),
+    }
+    return "".join(f"\n- {name}:\n{value}" for name, value in fields.items()) + "\n</user_inst>"
+
+
+def _beside(token: int, codes: Ids) -> Ids:
+    return np.insert(codes, 0, token, axis=1)
+
+
+def prompter(source: Source) -> MossPrompter:
+    return MossPrompter(Config.read(source), TextTokenizer(source.folder))
