@@ -119,7 +119,7 @@ class QwenPrompter(Prompter):
 
     def _card(self, generation: Mapping[str, Any]) -> Card:
         task = TASK_TYPES[self.config["tts_model_type"]]
-        supports = {"language", "non_streaming_mode", "task_type"}
+        supports = {"language", "non_streaming_mode", "repetition_penalty", "task_type"}
         supports |= {"subtalker_temperature", "subtalker_top_k", "subtalker_top_p"}
         if task == "Base":
             supports |= {"ref_audio", "ref_text", "x_vector_only_mode"}

@@ -92,7 +92,7 @@ def test_published_vocabulary_gives_the_published_ids(tmp_path):
     for name in ("config.json", "generation_config.json", "speech_tokenizer"):
         (tmp_path / name).symlink_to(folder / name)
     prompter = goldens.registry.prompter(Source("published", "qwen3_tts", tmp_path))
-    templates = {e["kind"]: e["ids"] for e in examples["templates"]}
+    templates = {e["kind"]: e["ids"] for e in reversed(examples["templates"])}
     script = goldens.Script("Your table is ready.", "ryan", "english", "Speak in a calm voice.")
     pad, bos, eod = templates["tts tokens"]
     assert prompter.prompt(script).rows[:, 0].tolist() == [

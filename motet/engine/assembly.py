@@ -1,0 +1,123 @@
+"""Builds a warm batcher from settings and a checkpoint."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from motet.engine import sizing
+from motet.engine.batcher import Batcher
+from motet.engine.costs import Costs
+from motet.engine.messages import Ready
+from motet.engine.runner import Runner
+from motet.engine.scheduler import Scheduler
+from motet.engine.settings import Dtype, Settings
+from motet.engine.stream import Format
+from motet.engine.vocoder import Vocoder
+from motet.errors import StartupError
+from motet.kernels.suite import Kernels
+from motet.kv_cache.pages import Pages
+from motet.kv_cache.pool import PagePool
+from motet.models import registry
+from motet.models.model import Loaded
+from motet.models.placement import Placement
+from motet.models.prompt import Card
+from motet.models.source import Source
+
+WORKSPACE_BYTES = 2.5 * sizing.GB
+"""Kept back on a GPU for CUDA's own context, the graphs' activations and the clip encoder's."""
+
+
+@dataclass(frozen=True)
+class Assembly:
+    batcher: Batcher
+    loaded: Loaded
+    card: Card
+    device: torch.device
+    ready: Ready
+
+
+def placements(settings: Settings) -> tuple[Placement, Placement]:
+    """For the model, and for its codec."""
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    name = next(n for n in present if present[n]) if settings.device == "auto" else settings.device
+    if not present[name]:
+        raise StartupError(
+            f"No {name.upper()} GPU is available to torch {torch.__version__}. "
+            "Check the driver and the torch build, or use --device cpu."
+        )
+    home = {"none": name, "fp8": "cuda", "int8": "cpu"}[settings.quantize]
+    if name != home:
+        raise StartupError(f"--quantize {settings.quantize} needs --device {home}.")
+    if settings.attention == "flash" and name != "cuda":
+        raise StartupError("--attention flash needs --device cuda.")
+
+    kernels = codec_kernels = Kernels()
+    if name == "cuda":
+        from motet.kernels.fused import fused
+
+        kernels = fused("fp8" if settings.quantize == "fp8" else "none", settings.attention)
+        codec_kernels = fused()
+    elif settings.quantize == "int8":
+        from motet.kernels.linear_int8 import Int8Linear
+
+        kernels = replace(kernels, linear=Int8Linear)
+
+    def dtype(choice: Dtype, auto: torch.dtype) -> torch.dtype:
+        return {"auto": auto, "bfloat16": torch.bfloat16, "float32": torch.float32}[choice]
+
+    device = torch.device(name)
+    on = Placement(
+        device, dtype(settings.dtype, torch.bfloat16 if name == "cuda" else torch.float32), kernels
+    )
+    return on, Placement(device, dtype(settings.codec_dtype, on.dtype), codec_kernels)
+
+
+def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> Assembly:
+    """Call and use it in inference mode. An eager lane calls `wake` when a launch is done."""
+    on, codec_on = placements(settings)
+    cuda = on.device.type == "cuda"
+    torch.backends.cudnn.allow_tf32 = False  # a clip's codes flip easily
+    free = torch.cuda.mem_get_info()[0] if cuda else 0
+    card = registry.prompter(source).card
+    with registry.reading(source):
+        loaded: Loaded = registry.module(source, "model").load(source, on, codec_on)
+
+    memory = None
+    if cuda:
+        torch.cuda.empty_cache()
+        budget = min(free, settings.gpu_memory * sizing.GB) if settings.gpu_memory else 0.9 * free
+        memory = budget - torch.cuda.memory_reserved() - WORKSPACE_BYTES
+    config, page_size = loaded.model.backbone.config, on.kernels.page_size
+    sizes = sizing.divide(
+        settings,
+        memory,
+        most_streams=512 if cuda else 32,
+        state_bytes=loaded.codec.layout.size * loaded.codec.dtype.itemsize,
+        position_bytes=config.layers * math.prod(config.page_shape(1)) * on.dtype.itemsize,
+        page_size=page_size,
+    )
+
+    positions, graphs = sizes.pages * page_size, on.kernels.graphable
+    context, max_rows = min(card.context, positions), max(256, sizes.streams * 3 // 2)
+    shape = config.page_shape(page_size)
+    pages = Pages(config.layers, shape, sizes.pages, sizes.streams, context, on.dtype, on.device)
+    runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
+    format = Format(loaded.model.codebooks, card.hop, card.sample_rate, loaded.codec.lag)
+    vocoder = Vocoder(loaded.codec, format, sizes.streams, sizes.voices, on.device, graphs, wake)
+    costs = Costs(runner.warm_up(), vocoder.warm_up())
+    scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
+    batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
+
+    if cuda:
+        torch.cuda.empty_cache()
+    held = free - torch.cuda.mem_get_info()[0] if cuda else 0
+    dtype = str(on.dtype).removeprefix("torch.")
+    ready = Ready(on.device.type, dtype, sizes.streams, positions, context, held)
+    return Assembly(batcher, loaded, card, on.device, ready)

@@ -1,0 +1,37 @@
+"""How long work takes on this machine: measured at warm-up, and corrected by every step."""
+
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Line:
+    fixed: float
+    each: float
+
+    @classmethod
+    def through(cls, one: float, many: float, count: int) -> Self:
+        """From the seconds that one item took, and that `count` items took."""
+        each = max((many - one) / max(count - 1, 1), one / 1000)
+        return cls(one - each, each)
+
+    def __call__(self, count: float) -> float:
+        return self.fixed + self.each * count
+
+
+@dataclass
+class Costs:
+    step: Line
+    codec: Line
+    drift: float = 1.0
+    """How much slower than at warm-up steps now are: long contexts, or a busy machine."""
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self.drift += 0.02 * (min(seconds / self.step(rows), 2 * self.drift) - self.drift)
+
+    def rows_within(self, seconds: float) -> float:
+        return (seconds / self.drift - self.step.fixed) / self.step.each
+
+    def round(self, streams: float) -> float:
+        """Seconds to make and decode one frame for each of so many streams."""
+        return self.step(streams) * self.drift + self.codec(streams)

@@ -1,0 +1,149 @@
+"""Lanes run a function of one int32 buffer, in order, without making the caller wait.
+
+The function is the same everywhere. On CUDA it is captured once for each shape and replayed.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from motet.models.prompt import Ids
+
+Shape = TypeVar("Shape", bound=Hashable)
+Result = TypeVar("Result")
+Array: TypeAlias = NDArray[Any]
+
+
+class Pending(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> Array:
+        """Waits. The array is the lane's, and good until the launch after the next."""
+
+
+class Inline(Executor):
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+def side_thread(device: torch.device) -> Executor:
+    """Apple's back end takes work from one thread only."""
+    return Inline() if device.type == "mps" else ThreadPoolExecutor(1)
+
+
+class Lane(Generic[Shape]):
+    """Eager: any shape runs, on the executor's thread. `wake` is called when a launch is done."""
+
+    padded = False
+    """Only the shapes that were prepared can be launched."""
+
+    def __init__(
+        self,
+        function: Callable[[Shape, Tensor], Tensor],
+        device: torch.device,
+        executor: Executor,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._function = torch.inference_mode()(function)
+        self._device = device
+        self._executor = executor
+        self._wake = wake
+
+    def prepare(self, shape: Shape, values: Ids) -> float:
+        """Make a shape ready to launch, and give the seconds that it takes."""
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            self.launch(shape, values).result()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    def launch(self, shape: Shape, values: Ids) -> Pending:
+        def run() -> Array:
+            return self._function(shape, torch.from_numpy(values).to(self._device)).cpu().numpy()
+
+        future = self._executor.submit(run)
+        future.add_done_callback(lambda _: self._wake())
+        return future
+
+    def do(self, action: Callable[[], object]) -> None:
+        """Change the function's state, after the launches so far and before later ones."""
+        self._executor.submit(torch.inference_mode()(action))
+
+
+class _Transfer:
+    """Pinned memory for one launch's input and output."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[Hashable, tuple[Tensor, Tensor, Ids, Array]] = {}
+        self.event = torch.cuda.Event()
+        self.output: Array
+
+    def done(self) -> bool:
+        return self.event.query()
+
+    def result(self) -> Array:
+        self.event.synchronize()
+        return self.output
+
+
+class GraphLane(Lane[Shape]):
+    """A CUDA stream, on which a launch is a copy in, one graph replay, and a copy out."""
+
+    padded = True
+
+    def __init__(
+        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, priority: int
+    ) -> None:
+        super().__init__(function, device, Inline())
+        self._stream = torch.cuda.Stream(device, priority=priority)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._transfers = deque([_Transfer(), _Transfer()])
+
+    def prepare(self, shape: Shape, values: Ids) -> float:
+        """Give the largest shape first: the smaller graphs then fit in its memory."""
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            inputs = torch.from_numpy(values).to(self._device)
+            self._function(shape, inputs)  # compiles the kernels, which a capture cannot
+            graph.capture_begin(self._pool)
+            output = self._function(shape, inputs)
+            graph.capture_end()
+        self._graphs[shape] = graph, inputs, output
+        for transfer in self._transfers:
+            up, down = (torch.empty_like(t, device="cpu").pin_memory() for t in (inputs, output))
+            transfer.buffers[shape] = up, down, up.numpy(), down.numpy()
+        return super().prepare(shape, values)
+
+    def launch(self, shape: Shape, values: Ids) -> Pending:
+        graph, inputs, output = self._graphs[shape]
+        self._transfers.rotate()
+        transfer = self._transfers[0]
+        up, down, staged, transfer.output = transfer.buffers[shape]
+        staged[:] = values
+        torch.cuda.set_stream(self._stream)
+        inputs.copy_(up, non_blocking=True)
+        graph.replay()
+        down.copy_(output, non_blocking=True)
+        transfer.event.record(self._stream)
+        return transfer
+
+    def do(self, action: Callable[[], object]) -> None:
+        torch.cuda.set_stream(self._stream)
+        action()
+
+
+def buckets(most: int) -> list[int]:
+    """Sizes to capture, up to `most`: padding to the next wastes a quarter at worst, past 64."""
+    sizes = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, *range(256, 512, 64))
+    return [size for size in (*sizes, *range(512, most, 128)) if size < most] + [most]

@@ -1,0 +1,124 @@
+"""Turns the scheduler's plan into the model's batch, and runs the step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from motet.engine.costs import Line
+from motet.engine.lanes import GraphLane, Inline, Lane, Pending, buckets
+from motet.engine.scheduler import Plan
+from motet.errors import StartupError
+from motet.kv_cache.pages import Pages
+from motet.kv_cache.pool import SPARE_PAGE
+from motet.models.model import OWN, Batch, Model
+from motet.models.prompt import Ids
+from motet.models.slots import Slots, upload
+
+
+class StepShape(NamedTuple):
+    rows: int
+    drawing: int
+    filling: bool
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        pages: Pages,
+        slots: int,
+        max_rows: int,
+        graphs: bool,
+        wake: Callable[[], None],
+    ) -> None:
+        device = pages.table.device
+        self.model = model
+        self.pages = pages
+        self.slots = Slots(model.fields, slots, device)
+        self.max_rows = max_rows
+        self.seconds: dict[StepShape, float] = {}
+        """Of each prepared shape, with the device to itself."""
+        self.lane: Lane[StepShape] = (
+            GraphLane(self._step, device, priority=-1)
+            if graphs
+            else Lane(self._step, device, Inline(), wake)
+        )
+        self._shapes = self._captured_shapes() if graphs else []
+
+    def warm_up(self) -> Line:
+        many = self.slots.spare if self.lane.padded else min(self.slots.spare, 8)
+        one, full = StepShape(1, 1, False), StepShape(many, many, False)
+        for shape in reversed(self._shapes or [one, full]):
+            self.seconds[shape] = self.lane.prepare(shape, self._pack(Plan(), shape))
+        if self.lane.launch(one, self._pack(Plan(), one)).result()[0, -1]:
+            raise StartupError("The model's output is not finite. Try --dtype float32.")
+        return Line.through(self.seconds[one], self.seconds[full], many)
+
+    def prepare(self, plan: Plan) -> None:
+        """Write what the plan's newcomers need: a slot's record, and shared pages in its table."""
+        for stream in plan.joined:
+            record = self.slots.blank()
+            self.model.admit(record, stream.job.prompt, stream.job.sampling)
+            self.lane.do(partial(self.slots.write, stream.slot, record))
+        for stream, count in plan.shared:
+            pages = np.array(stream.pages[:count], np.int32)  # none, if it was preempted since
+            self.lane.do(partial(upload, self.pages.table[stream.slot, : len(pages)], pages))
+
+    def launch(self, plan: Plan) -> tuple[Pending, float]:
+        """The result has a row for each of `plan.drawing`. Also gives the least time it takes."""
+        need = StepShape(plan.rows, max(1, len(plan.drawing)), bool(plan.filling))
+        fits = (
+            shape
+            for shape in self._shapes
+            if shape.rows >= need.rows
+            and shape.drawing >= need.drawing
+            and shape.filling >= need.filling
+        )
+        shape = next(fits, need)
+        return self.lane.launch(shape, self._pack(plan, shape)), self.seconds.get(shape, 0.0)
+
+    def _captured_shapes(self) -> list[StepShape]:
+        """Cheapest first. A prompt's rows ride in the step, so that joining costs no extra pass."""
+        slots, sizes = self.slots.spare, buckets(self.max_rows)
+        shapes = {StepShape(size, size, False) for size in buckets(slots)}
+        for rows in (size for size in sizes if size >= 4):
+            half = min(size for size in sizes if 2 * size >= rows)
+            choices = (16, half, rows) if rows > 64 else (rows,)
+            shapes |= {StepShape(rows, min(drawing, slots), True) for drawing in choices}
+        return sorted(shapes)
+
+    def _pack(self, plan: Plan, shape: StepShape) -> Ids:
+        """Slot, position, page and drawing slot [4, rows], and then the ids [rows, columns]."""
+        values = np.zeros(shape.rows * (4 + self.model.columns), np.int32)
+        slots, positions, pages, drawing = values[: 4 * shape.rows].reshape(4, -1)
+        ids = values[4 * shape.rows :].reshape(shape.rows, -1)
+        slots[:], pages[:], drawing[:] = self.slots.spare, SPARE_PAGE, self.slots.spare
+        size, count = self.pages.page_size, len(plan.drawing)
+
+        at = [stream.prompt_length - 1 + step for stream, step in plan.drawing]
+        slots[:count] = drawing[:count] = [stream.slot for stream, _ in plan.drawing]
+        positions[:count] = at
+        pages[:count] = [s.pages[p // size] for (s, _), p in zip(plan.drawing, at, strict=True)]
+        ids[:count] = OWN
+        ids[:count, 0] = [s.fed_id(step) if s.feed and step else OWN for s, step in plan.drawing]
+        for row, (stream, step) in enumerate(plan.drawing):
+            if step == 0:
+                ids[row] = stream.job.prompt.rows[-1]
+
+        for stream, start, end in plan.filling:
+            part = slice(count, count := count + end - start)
+            slots[part], positions[part] = stream.slot, np.arange(start, end)
+            pages[part] = np.array(stream.pages)[positions[part] // size]
+            ids[part] = stream.inputs(start, end)
+        return values
+
+    def _step(self, shape: StepShape, values: Tensor) -> Tensor:
+        slots, positions, pages, drawing = values[: 4 * shape.rows].view(4, -1)
+        ids = values[4 * shape.rows :].view(shape.rows, -1)
+        rows = self.pages.rows(slots, positions, pages, distinct=not shape.filling)
+        return self.model.step(
+            Batch(rows, ids, drawing[: shape.drawing], self.slots, self.pages.layers)
+        )

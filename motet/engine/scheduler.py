@@ -1,0 +1,199 @@
+"""Who runs in the next step. Plain data in, plain data out; the clock is an argument."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from motet.engine.costs import Costs
+from motet.engine.stream import Stream
+from motet.kv_cache.pool import PagePool, page_keys
+
+QUEUE_SECONDS = 20.0
+"""The longest wait for a slot."""
+URGENT_SECONDS = 0.2
+"""A listener with less audio than this in hand goes before a newcomer."""
+PATIENCE_SECONDS = 2.0
+"""A whole-file request that has not run for this long is as urgent as a dry listener."""
+LOAD = 0.8
+"""The share of real time that may be promised to listeners."""
+SMALL_STEP = 32
+"""Rows in a step that hurries a newcomer. No step is cut shorter than this to meet a deadline."""
+SMALL_STEP_SHARE, SMALL_STEP_BURST = 0.1, 64
+"""Small steps waste the device, so each full step earns only a part of one."""
+
+
+@dataclass
+class Plan:
+    """One step's work."""
+
+    drawing: list[tuple[Stream, int]] = field(default_factory=list)
+    """Streams that make a row, and the number of their step."""
+    filling: list[tuple[Stream, int, int]] = field(default_factory=list)
+    """Positions, from and to, that only go into the KV cache: prefill, and replay."""
+    shared: list[tuple[Stream, int]] = field(default_factory=list)
+    """Streams that were given so many pages from the prefix cache."""
+    joined: list[Stream] = field(default_factory=list)
+    rows: int = 0
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, slots: int, max_rows: int, costs: Costs) -> None:
+        self.pool = pool
+        self.max_rows = max_rows
+        self.costs = costs
+        self.free_slots = list(reversed(range(slots)))
+        self.waiting: deque[Stream] = deque()
+        self.running: list[Stream] = []
+        self.preemptions = 0
+        self.cached_positions = 0
+        self._small_steps = float(SMALL_STEP_BURST)
+
+    def add(self, stream: Stream) -> None:
+        prompt = stream.job.prompt
+        salt = b"" if prompt.vector is None else prompt.vector.tobytes()
+        # The last row is never shared: its output is needed for the first draw.
+        stream.keys = page_keys(prompt.rows[:-1], salt, self.pool.page_size)
+        if stream.job.accepted:
+            self.waiting.insert(sum(s.job.accepted for s in self.waiting), stream)
+        else:
+            self.waiting.append(stream)
+
+    def remove(self, stream: Stream) -> None:
+        self.drop_pages(stream)
+        if stream.slot < 0:
+            self.waiting.remove(stream)
+        else:
+            self.running.remove(stream)
+            self.free_slots.append(stream.slot)
+
+    def drop_pages(self, stream: Stream) -> None:
+        self.pool.release(stream.pages)
+        stream.pages, stream.filled = [], 0
+
+    def refused(self, now: float, max_queue: int) -> list[Stream]:
+        """Those that `schedule` left waiting, and that the queue has no place or time for."""
+        new = [stream for stream in self.waiting if not stream.job.accepted]
+        return [s for s in new[:max_queue] if now - s.arrived > QUEUE_SECONDS] + new[max_queue:]
+
+    def schedule(self, now: float) -> Plan:
+        """Choose the next step, and advance the chosen streams as if it had run."""
+        plan = Plan()
+        self._admit(now, plan)
+        queue = [(self._due(s, now), s) for s in self.running if s.runnable]
+        queue.sort(key=itemgetter(0))
+        room = self._room(queue, now)
+        for index, (due, stream) in enumerate(queue):
+            if plan.rows == self.max_rows:
+                break
+            # A listener who is about to run dry gets one row even in a step that is full.
+            free = max(room - plan.rows, due < now + URGENT_SECONDS)
+            if free == 0:
+                break
+            end = stream.prompt_length + stream.launched
+            if end > len(stream.pages) * self.pool.page_size:
+                # Whoever has lost its pages takes others' only from streams far ahead of it.
+                # Otherwise two streams would evict each other at every step.
+                bar = due if stream.pages else max(due, now) + PATIENCE_SECONDS
+                later = (
+                    [s for d, s in queue[index + 1 :] if d >= bar] if self._short(stream) else []
+                )
+                if not self._find_pages(stream, later, plan):
+                    continue
+            self._advance(stream, min(end, stream.filled + free), plan)
+            stream.served_at = now
+        return plan
+
+    def _due(self, stream: Stream, now: float) -> float:
+        if not stream.job.paced:
+            return stream.served_at + PATIENCE_SECONDS
+        deadline = stream.deadline(stream.frames)
+        return now + URGENT_SECONDS if deadline is None else deadline
+
+    def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
+        """Rows in this step: few enough that it ends well before the first deadline."""
+        paced = [(due, s) for due, s in queue if s.job.paced]
+        if not paced:
+            return self.max_rows
+        slow = self.costs.step(len(queue)) > 2 * self.costs.step(SMALL_STEP)
+        if slow and self._small_steps >= 1 and any(s.starts_at is None for _, s in paced):
+            self._small_steps -= 1
+            return SMALL_STEP
+        self._small_steps = min(self._small_steps + SMALL_STEP_SHARE, SMALL_STEP_BURST)
+        first = next((due for due, s in paced if s.starts_at is not None), None)
+        if first is None:
+            return self.max_rows
+        return int(min(max(self.costs.rows_within((first - now) / 2), SMALL_STEP), self.max_rows))
+
+    def _admit(self, now: float, plan: Plan) -> None:
+        if not self.waiting or any(not s.pages and s.runnable for s in self.running):
+            return  # the preempted get their pages back first
+        load = sum(self._load(stream, now) for stream in self.running)
+        while self.waiting and self.free_slots:
+            stream = self.waiting[0]
+            more = self._load(stream, now)
+            if load and more and self._would_gap(load + more, stream.format.frame_seconds):
+                break
+            if not self._find_pages(stream, [], plan):
+                break
+            load += more
+            stream.slot = self.free_slots.pop()
+            stream.admitted_at = stream.served_at = now
+            self.running.append(self.waiting.popleft())
+            plan.joined.append(stream)
+
+    def _load(self, stream: Stream, now: float) -> float:
+        """Seconds of audio a second that it must be given.
+
+        A later segment counts for nothing: it takes over the share of the one before it.
+        """
+        queued = stream.starts_at is not None and stream.starts_at > now
+        return 0 if queued or stream.ending or not stream.job.paced else stream.job.speed
+
+    def _would_gap(self, load: float, frame_seconds: float) -> bool:
+        # A machine that cannot keep even one listener fed has nobody to protect.
+        return self.costs.round(1) < frame_seconds and self.costs.round(load) > LOAD * frame_seconds
+
+    def _missing(self, stream: Stream) -> int:
+        positions = stream.prompt_length + stream.launched
+        return -(-positions // self.pool.page_size) - len(stream.pages)
+
+    def _short(self, stream: Stream) -> bool:
+        return self._missing(stream) > self.pool.available
+
+    def _find_pages(self, stream: Stream, later: list[Stream], plan: Plan) -> bool:
+        """Pages up to its next draw, preempting the stalled and then the last of `later`."""
+        fresh = not stream.pages
+        if fresh:
+            stream.pages = self.pool.share(stream.keys)
+        shared = len(stream.pages)
+        if self._short(stream):
+            planned = {s for s, _ in plan.drawing}  # its last word may have just stalled one
+            stalled = [s for s in self.running if s.stalled and s not in planned]
+            victims = [s for s in later + stalled if s.pages]
+            while victims and self._short(stream):
+                self.drop_pages(victims.pop())
+                self.preemptions += 1
+        if self._short(stream):
+            if fresh:
+                self.drop_pages(stream)
+            return False
+        stream.pages += [self.pool.allocate() for _ in range(self._missing(stream))]
+        if fresh and shared:
+            stream.filled = shared * self.pool.page_size
+            self.cached_positions += stream.filled
+            plan.shared.append((stream, shared))
+        return True
+
+    def _advance(self, stream: Stream, end: int, plan: Plan) -> None:
+        start, size = stream.filled, self.pool.page_size
+        draws = end == stream.prompt_length + stream.launched
+        if start < end - draws:
+            plan.filling.append((stream, start, end - draws))
+            # Steps run in order, so a page can be offered as soon as its filling is planned.
+            for page in range(start // size, min(end // size, len(stream.keys))):
+                self.pool.publish(stream.keys[page], stream.pages[page])
+        if draws:
+            plan.drawing.append((stream, stream.launched))
+            stream.launched += 1
+        stream.filled = end
+        plan.rows += end - start

@@ -1,0 +1,30 @@
+"""The pages themselves, and each slot's table of them, on the device."""
+
+import torch
+from torch import Tensor
+
+from motet.kernels.rows import Rows
+
+
+class Pages:
+    def __init__(
+        self,
+        layers: int,
+        page_shape: tuple[int, ...],  # [2, page size, kv heads, head_dim]
+        pages: int,
+        slots: int,
+        context: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.page_size = page_shape[1]
+        self.layers = torch.zeros(
+            layers, pages + 1, *page_shape, dtype=dtype, device=device
+        ).unbind()
+        width = -(-context // self.page_size)
+        self.table = torch.zeros(slots + 1, width, dtype=torch.int32, device=device)
+
+    def rows(self, slots: Tensor, positions: Tensor, pages: Tensor, distinct: bool) -> Rows:
+        """Each row brings the page of its own position, so tables grow inside the step's graph."""
+        self.table[slots, positions // self.page_size] = pages
+        return Rows(slots=slots, positions=positions, table=self.table, distinct=distinct)
