@@ -1,36 +1,24 @@
 """The application: its routes behind the gate, and one shape for every error."""
 
-from typing import Any
+from collections.abc import Awaitable
 
-from fastapi import FastAPI, Request, Response
-from starlette.routing import Match
+from fastapi import Request, Response
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
+from motet.server import sockets
 from motet.server.errors import error_response
 from motet.server.gate import Gate
 from motet.server.metrics import VERSION
+from motet.server.openapi import DescribedApp
 from motet.server.routes import models, operations, page, speech, voices
 from motet.server.service import Service
 
 
-class _Application(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """With the key, which the gate checks, and without FastAPI's 422, which is never sent."""
-        schema = super().openapi()
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for name in ("HTTPValidationError", "ValidationError"):
-            schema["components"]["schemas"].pop(name, None)
-        for path in schema["paths"].values():
-            for operation in path.values():
-                operation["responses"].pop("422", None)
-                if "401" in operation["responses"]:
-                    operation["security"] = [{"key": []}, {}]  # a server may have none
-        return schema
-
-
 def create_app(service: Service, api_key: str | None) -> ASGIApp:
-    app = _Application(
+    app = DescribedApp(
         title="motet",
         version=VERSION,
         summary="Streaming text-to-speech, with OpenAI's API.",
@@ -40,12 +28,20 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
     )
     app.state.service = service
     app.router.default = _no_route
-    app.include_router(speech.router)
+    speak = ServerErrorMiddleware(speech.SpeechEndpoint(service), handler=_broken)
+    app.router.routes.append(Route(speech.PATH, speak, methods=["POST"]))
+    app.include_router(sockets.router)
     app.include_router(voices.router)
     app.include_router(models.router)
     app.include_router(operations.router)
     app.include_router(page.router)
-    return Gate(app, service, api_key)
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Speech skips FastAPI's layers, which would only lead to the same endpoint."""
+        direct = scope["path"] == speech.PATH and scope.get("method") == "POST"
+        return (speak if direct else app)(scope, receive, send)
+
+    return Gate(route, service, api_key)
 
 
 async def _refused(_: Request, error: RequestError) -> Response:

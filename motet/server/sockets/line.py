@@ -1,0 +1,115 @@
+"""A WebSocket with a queue each way, so that neither direction ever waits for the other."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import pydantic_core
+from starlette.types import Message
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from motet.errors import RequestError
+from motet.server.bodies import parse_json
+from motet.server.limits import MAX_BODY_BYTES
+
+_PIECE_BYTES = 1 << 19
+"""Streamed audio in one message: many clients refuse a message over 1 MiB, base64 included."""
+_MESSAGE_BYTES = 256
+"""About what a queued message costs besides its payload."""
+
+
+class Line:
+    """`post` never waits, so a cancel is answered in one go, with no audio slipping in between.
+
+    Whoever makes audio waits for `drained` first: a slow reader then holds up its own generation.
+    """
+
+    def __init__(self, websocket: WebSocket) -> None:
+        self.active_at = time.monotonic()
+        """When a message last passed, in either direction."""
+        self._websocket = websocket
+        self._inbox = _Queue()
+        self._outbox = _Queue()
+
+    async def next_message(self) -> dict[str, Any]:
+        """Raises `RequestError` for a frame that is not a JSON object."""
+        await self._outbox.at_most(MAX_BODY_BYTES)  # a client that asks, but reads no answers
+        text = (await self._inbox.get()).get("text")
+        if text is None:
+            raise RequestError("invalid_json", "Send JSON in a text frame, not a binary one.")
+        return parse_json(text)
+
+    def post(self, message: Mapping[str, Any] | bytes) -> None:
+        if isinstance(message, bytes):
+            self._outbox.put({"type": "websocket.send", "bytes": message})
+        else:
+            text = pydantic_core.to_json(message, inf_nan_mode="null").decode()
+            self._outbox.put({"type": "websocket.send", "text": text})
+
+    async def drained(self) -> None:
+        await self._outbox.at_most(0)
+
+    def close(self, code: int, reason: str = "") -> None:
+        """After what has been posted."""
+        self._outbox.put({"type": "websocket.close", "code": code, "reason": reason})
+
+    async def receive(self) -> NoReturn:
+        """Fill the inbox. Like `transmit`, it ends by raising `WebSocketDisconnect`."""
+        while (message := await self._websocket.receive())["type"] == "websocket.receive":
+            self.active_at = time.monotonic()
+            self._inbox.put(message)
+            await self._inbox.at_most(MAX_BODY_BYTES)
+        raise WebSocketDisconnect
+
+    async def transmit(self) -> NoReturn:
+        while True:
+            message = await self._outbox.get()
+            try:
+                await self._websocket.send(message)
+            except (
+                RuntimeError
+            ):  # uvicorn has closed it already, as it does for a message too large
+                break
+            self.active_at = time.monotonic()
+            if message["type"] == "websocket.close":
+                break
+        raise WebSocketDisconnect
+
+
+def pieces(audio: bytes) -> list[bytes]:
+    return [audio[start : start + _PIECE_BYTES] for start in range(0, len(audio), _PIECE_BYTES)]
+
+
+class _Queue:
+    """ASGI messages, counted in bytes."""
+
+    def __init__(self) -> None:
+        self._messages: deque[Message] = deque()
+        self._size = 0
+        self._grew = asyncio.Event()
+        self._shrank = asyncio.Event()
+
+    def put(self, message: Message) -> None:
+        self._messages.append(message)
+        self._size += _size(message)
+        self._grew.set()
+
+    async def get(self) -> Message:
+        while not self._messages:
+            self._grew.clear()
+            await self._grew.wait()
+        message = self._messages.popleft()
+        self._size -= _size(message)
+        self._shrank.set()
+        return message
+
+    async def at_most(self, size: int) -> None:
+        while self._size > size:
+            self._shrank.clear()
+            await self._shrank.wait()
+
+
+def _size(message: Message) -> int:
+    return _MESSAGE_BYTES + len(message.get("text") or message.get("bytes") or "")

@@ -1,0 +1,161 @@
+"""The life of a socket, whichever protocol it speaks: its open work, its limits and its end."""
+
+import asyncio
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from starlette import status
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from motet.errors import RequestError
+from motet.server.service import service_of
+from motet.server.sockets.line import Line
+from motet.speech.options import MAX_INPUT
+
+IDLE_SECONDS = 30 * 60.0
+MAX_OPEN = 256
+"""Unfinished utterances or responses on one socket."""
+
+
+class Work(Protocol):
+    """An utterance or a response. `fail` and `cancel` tell the client, and free the engine."""
+
+    @property
+    def unspoken(self) -> int: ...
+
+    async def run(self) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
+W = TypeVar("W", bound=Work)
+
+
+class Session(ABC, Generic[W]):
+    """Messages take effect one by one, in order, while each piece of work runs in its own task."""
+
+    AT_ONCE: ClassVar[int]
+    """How much of the open work is spoken at a time. The rest waits in order."""
+
+    def __init__(self, websocket: WebSocket) -> None:
+        self.id: str = websocket.state.request_id
+        self.service = service_of(websocket)
+        self.line = Line(websocket)
+        self.open: dict[W, asyncio.Task[None]] = {}
+        self.started = 0
+        self._websocket = websocket
+        self._tasks = asyncio.TaskGroup()
+        self._places = asyncio.Semaphore(self.AT_ONCE)
+        self._none_open = asyncio.Event()
+
+    @abstractmethod
+    async def begin(self) -> bool:
+        """The protocol's opening. False if it has closed the line."""
+
+    @abstractmethod
+    async def handle(self, message: dict[str, Any]) -> None:
+        """Either act on a message, or raise `RequestError` having changed nothing."""
+
+    @abstractmethod
+    def refuse(self, error: RequestError, message: dict[str, Any]) -> None: ...
+
+    async def serve(self) -> None:
+        try:
+            await self._websocket.accept()
+            async with self._tasks:
+                self.spawn(self.line.receive())
+                self.spawn(self.line.transmit())
+                self.spawn(self._converse())
+                self.spawn(self._close_when_idle())
+                self.spawn(self._close_for_shutdown())
+                self.spawn(self._close_with_the_engine())
+        except* WebSocketDisconnect:
+            pass
+        except* Exception:
+            self._fail(RequestError("internal_error", "The server failed."))
+            with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+                await self._websocket.close(status.WS_1011_INTERNAL_ERROR)
+            raise
+        finally:
+            self.cancel(*self.open)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._tasks.create_task(coroutine)
+
+    def check_room(self) -> None:
+        """Raise unless one more piece of work may start."""
+        self.service.check_open()
+        if len(self.open) >= MAX_OPEN:
+            raise RequestError("overloaded", f"This socket has {MAX_OPEN} texts still to speak.")
+
+    def check_length(self, added: int, param: str) -> None:
+        if added + sum(work.unspoken for work in self.open) > MAX_INPUT:
+            message = f"A socket holds at most {MAX_INPUT:,} characters that are still unspoken."
+            raise RequestError("input_too_long", message, param)
+
+    def start(self, work: W) -> None:
+        self.open[work] = self.spawn(self._run(work))
+        self.started += 1
+
+    def cancel(self, *works: W) -> None:
+        for work in works:
+            self._forget(work).cancel()  # so it posts nothing more
+            work.cancel()
+
+    async def close_when_done(self, code: int, reason: str = "") -> None:
+        while self.open:
+            self._none_open.clear()
+            await self._none_open.wait()
+        self.line.close(code, reason)
+
+    async def _converse(self) -> None:
+        if not await self.begin():
+            return
+        while True:
+            message = {}
+            try:
+                message = await self.line.next_message()
+                await self.handle(message)
+            except RequestError as error:
+                self.refuse(error, message)
+            await asyncio.sleep(0)  # a burst of messages takes turns with other sockets
+
+    async def _run(self, work: W) -> None:
+        async with self._places:
+            await work.run()
+        self._forget(work)
+
+    def _forget(self, work: W) -> asyncio.Task[None]:
+        if len(self.open) == 1:
+            self._none_open.set()
+        return self.open.pop(work)
+
+    def _fail(self, error: RequestError) -> None:
+        for work in list(self.open):
+            self._forget(work).cancel()
+            work.fail(error)
+
+    async def _close_when_idle(self) -> None:
+        while (left := self.line.active_at + IDLE_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(left)
+        self.line.close(status.WS_1000_NORMAL_CLOSURE, "Idle for too long.")
+
+    async def _close_for_shutdown(self) -> None:
+        await self.service.draining.wait()
+        await self.close_when_done(status.WS_1012_SERVICE_RESTART, "The server is shutting down.")
+
+    async def _close_with_the_engine(self) -> None:
+        await self.service.engine.failure()
+        error = RequestError("generation_failed", "The engine has stopped.")
+        self._fail(error)
+        self.line.close(status.WS_1011_INTERNAL_ERROR, error.message)
+
+
+def unknown_event(type: object, known: str) -> RequestError:
+    given = f"'{type[:64]}' is unknown" if isinstance(type, str) else "'type' must be a string"
+    return RequestError("unknown_event", f"The event {given}. Available: {known}.", "type")

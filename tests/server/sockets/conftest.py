@@ -1,0 +1,103 @@
+"""A real server around an engine that the test moves by hand, so that order is never luck."""
+
+import asyncio
+import base64
+import dataclasses
+import socket
+
+import numpy as np
+import pytest
+import uvicorn
+
+from motet.engine.client import Engine
+from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
+from motet.engine.settings import Settings
+from motet.models import registry
+from motet.server.app import create_app
+from motet.server.connection import Connection
+from motet.server.listener import listen
+from motet.server.service import Service
+from motet.speech.formats import Encoder
+from motet.speech.speaker import Speaker
+from motet.speech.store import VoiceStore
+from tests.servers import PATIENCE
+
+
+class Puppet(Engine):
+    """It has the real prompter and no process: it makes no step unless the test does."""
+
+    def __init__(self, prompter):
+        super().__init__(Settings("demo"))
+        self.name, self.prompter, self.state = "demo", prompter, "ready"
+        self.info = Ready("cpu", "float32", 8, 8192, 2048, 0)
+        self.service = Service(Speaker(self, VoiceStore(None)))
+
+    @property
+    def running(self):
+        return list(self._generations)
+
+    async def command(self, kind):
+        async with asyncio.timeout(PATIENCE):
+            while not isinstance(command := await self._queue.get(), kind):
+                pass
+        return command
+
+    async def submitted(self):
+        return (await self.command(Submit)).id
+
+    def sound(self, id, seconds=0.08):
+        pcm = np.full(round(seconds * 24000), 8000 + id, np.int16).tobytes()
+        self._route(Audio(id, pcm))
+        return pcm
+
+    def finish(self, id, reason="stop"):
+        self._route(Finished(id, reason, 5, 0.0, np.zeros((5, 16), np.int32)))
+
+    def fail(self, id, code="generation_failed"):
+        self._route(Failed(id, code, "It broke."))
+
+    def die(self):
+        self._fail("It died.")
+
+    async def speak(self, reason="stop"):
+        """Make all of the next generation."""
+        id = await self.submitted()
+        pcm = self.sound(id)
+        self.finish(id, reason)
+        return pcm
+
+    def metric(self, name, **labels):
+        return self.service.metrics.registry.get_sample_value(f"motet_{name}", labels)
+
+
+@pytest.fixture(scope="session")
+def demo_prompter():
+    return registry.prompter(registry.find("demo", None))
+
+
+@pytest.fixture
+async def puppet(demo_prompter, caplog):
+    engine = Puppet(demo_prompter)
+    app = create_app(engine.service, None)
+    quiet = {"lifespan": "off", "log_config": None, "ws_per_message_deflate": False}
+    server = uvicorn.Server(uvicorn.Config(app, http=Connection, **quiet))
+    with listen("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop would
+        engine.ws_url = f"ws://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        yield engine
+        server.should_exit = True
+        await serving
+    assert engine.service.idle and not engine.running, "a closed socket left work behind"
+    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+
+
+@pytest.fixture
+async def cloning(puppet, monkeypatch):
+    """Lets the puppet clone, and gives a clip for it."""
+    card = puppet.prompter.card
+    card = dataclasses.replace(card, supports=card.supports | {"ref_audio"})
+    monkeypatch.setattr(puppet.prompter, "card", card)
+    tone = (8000 * np.sin(np.arange(48000) / 10)).astype(np.int16)
+    wav = await Encoder("wav", 24000, 24000).whole(tone.tobytes())
+    return "data:audio/wav;base64," + base64.b64encode(wav).decode()
