@@ -9,7 +9,7 @@ import pydantic_core
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartParser
 from starlette.requests import Request
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
@@ -21,8 +21,8 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 MultiPartParser.spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
 
 
-async def read_body(request: Request) -> bytes:
-    receive = _within_limits(request)
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    receive = _within_limits(scope, receive)
     pieces = []
     while True:
         message = await receive()
@@ -35,7 +35,7 @@ async def read_form(request: Request) -> dict[str, str | bytes]:
     """The text fields and the one file of a form. Empty ones count as not given."""
     if "form" not in request.headers.get("content-type", "").lower():
         raise RequestError("invalid_value", "The body must be multipart/form-data.")
-    limited = Request(request.scope, _within_limits(request))
+    limited = Request(request.scope, _within_limits(request.scope, request.receive))
     try:
         async with limited.form(max_files=1, max_fields=100) as form:
             fields = {k: v if isinstance(v, str) else await v.read() for k, v in form.items()}
@@ -56,22 +56,22 @@ def parse_json(body: bytes | str) -> dict[str, Any]:
     return fields
 
 
-def _within_limits(request: Request) -> Receive:
-    _check_size(int(request.headers.get("content-length", 0)))
+def _within_limits(scope: Scope, receive: Receive) -> Receive:
+    _check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
     size = 0
 
-    async def receive() -> Message:
+    async def limited() -> Message:
         nonlocal size
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STALL_SECONDS):
-                message = await request.receive()
+                message = await receive()
             if message["type"] == "http.request":
                 size += len(message["body"])
                 _check_size(size)
                 return message
-        return await connection_of(request.scope).drop()
+        return await connection_of(scope).drop()
 
-    return receive
+    return limited
 
 
 def _check_size(size: int) -> None:
