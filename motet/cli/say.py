@@ -58,6 +58,8 @@ def say(
     piped = output == _STANDARD
     if piped and sys.stdout.isatty():
         raise MotetError("Audio would be written to the terminal. Name a file with --output.")
+    if transcript and not clip:
+        raise MotetError("--transcript needs --clip.")
     options = parse_options(  # whatever can be refused without the model is refused first
         {
             "response_format": format or ("wav" if piped else files.format_of(output)),

@@ -10,6 +10,7 @@ from motet.engine.client import Engine
 from motet.engine.messages import Job
 from motet.errors import RequestError
 from motet.models.prompt import EncodedClip, Sampling
+from motet.speech.abbreviations import ends_in_abbreviation
 from motet.speech.events import Flushed
 from motet.speech.plan import Plan, check_fit
 from motet.speech.sentence import Sentence, has_speech
@@ -136,9 +137,9 @@ class Lineup:
 
     def _is_full(self, sentence: Sentence, word: str) -> bool:
         """Whether one that is fed word by word should end here: at a full stop, if it can."""
-        size, used = self._plan.segment_size or 0, weight(sentence.text)
-        at_stop = sentence.text.endswith(tuple(".!?。！？"))
-        return used + weight(word) > size or (at_stop and used > 0.75 * size)
+        size, text = self._plan.segment_size or 0, sentence.text
+        at_stop = text[-1] in ".!?。！？" and not ends_in_abbreviation(text, len(text))
+        return weight(text + word) > size or (at_stop and weight(text) > 0.75 * size)
 
     def _may_follow(self, last: Sentence) -> bool:
         """Whether the next sentence may start while `last` has not all been heard."""

@@ -155,12 +155,12 @@ class Sentence:
             self.queue_seconds = finished.queue_seconds
 
     def _gate(self) -> SilenceGate:
-        prompter, text = self._engine.prompter, self.text
+        prompter, card, text = self._engine.prompter, self._plan.card, self.text
         pauses, trim = prompter.pause_seconds(text), True
-        if pauses and (tags := self._plan.card.tags):
+        if pauses and (tags := card.tags):
             first_word = _WORD.search(tags.sub(lambda tag: " " * len(tag.group()), text))
             trim = not prompter.pause_seconds(text[: first_word.start() if first_word else None])
-        return SilenceGate(self._plan.card.sample_rate, pauses, trim)
+        return SilenceGate(card.sample_rate, card.hop, pauses, trim)
 
     def _allowed(self, end: int) -> int:
         """`end`, or the earlier byte at which the segment has run on for too long."""

@@ -1,5 +1,7 @@
 """Finds silence in a stream: the lead-in to drop, and the stretch that means speech is over."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,18 +27,24 @@ def loud_windows(samples: Samples, window: int, full_scale: float = 1.0) -> NDAr
     return (energy > _THRESHOLD_POWER * window * full_scale**2).nonzero()[0]
 
 
+@cache
+def _window(rate: int, hop: int) -> int:
+    """It divides a frame, so that where a chunk ends changes nothing."""
+    return max(size for size in range(1, round(rate * WINDOW_SECONDS) + 1) if hop % size == 0)
+
+
 class SilenceGate:
     """Passes one generation's PCM, less its lead-in, until a long silence makes it `dead`.
 
     `pauses` are the seconds of silence that the text asks for. Positions and lengths are in bytes.
     """
 
-    def __init__(self, rate: int, pauses: float = 0.0, trim: bool = True) -> None:
+    def __init__(self, rate: int, hop: int, pauses: float = 0.0, trim: bool = True) -> None:
         self.dead = False
         self.position = 0
         """How much has been judged."""
         self.trimmed = 0
-        self._window = round(rate * WINDOW_SECONDS)
+        self._window = _window(rate, hop)
         self._kept_lead = 2 * round(rate * KEPT_LEAD_SECONDS)
         self._pause = 2 * round(rate * (PAUSE_SECONDS + pauses))
         self._dead = 2 * round(rate * (DEAD_SECONDS + pauses))
@@ -61,7 +69,7 @@ class SilenceGate:
         return held[:free]
 
     def finish(self, stopped: bool) -> bytes:
-        """What is still held, unless a guard `stopped` the generation. Never all that there was."""
+        """What is held, unless a guard `stopped` it. Of nothing but silence, the last of it."""
         return b"" if stopped and not self._trimming else self._held
 
     def _judge(self, pcm: bytes) -> int | None:

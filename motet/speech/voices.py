@@ -108,8 +108,8 @@ class Voices:
 
     async def delete(self, name: str) -> str:
         id = name.lower()
-        valid = NAME.fullmatch(name)
-        if id in self._presets and not (valid and await self._stored(id)):
+        valid = bool(NAME.fullmatch(name))
+        if id in self._presets and not await self._stored(id):
             raise _is_preset(id)
         if not (valid and await asyncio.to_thread(self._store.delete, id)):
             raise await self._not_found(name)

@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+import wave
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from motet.cli import app
+from motet.errors import MotetError
+from tests.decoding import decode
+from tests.servers import FIXTURES, TINY
+
+CLIP = FIXTURES / "qwen3-tts/clips/a.wav"
+TEXT = "The café opens at nine. Come early, and bring a friend."
+
+
+def run(*arguments, input=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input, catch_exceptions=False)
+
+
+def say(*arguments, input=None):
+    command = [sys.executable, "-m", "motet", "say", "--model", "demo", "--seed", "1", *arguments]
+    done = subprocess.run(command, input=input, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-f", "old.txt"], "old.txt is not valid UTF-8 at byte 7.*--encoding"),
+        (["-f", "old.txt", "--encoding", "latin-99"], "no text encoding 'latin-99'"),
+        (["-f", "missing.txt"], "Cannot read missing.txt: No such file"),
+        (["-f", "blank.txt"], "no text to speak"),
+        (["Hi.", "-f", "blank.txt"], "not both"),
+        (["Hi.", "-o", "out.txt"], r"no audio format.*\.wav"),
+        (["Hi.", "-o", "missing/out.wav"], "Cannot write missing/out.wav"),
+        (["Hi.", "--clip", "missing.wav"], "Cannot read missing.wav"),
+        (["Hi.", "--speed", "9"], "'speed'"),
+        (["Hi.", "--transcript", "Hello."], "--transcript needs --clip"),
+    ],
+)
+def test_a_mistake_is_explained_before_any_model_is_loaded(
+    arguments, message, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.txt").write_bytes(TEXT.encode("cp1252"))
+    (tmp_path / "blank.txt").write_bytes(b"\xef\xbb\xbf\r\n\r\n")
+    with pytest.raises(MotetError, match=message):
+        run("say", "--model", tmp_path, *arguments)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.slow
+def test_an_argument_a_windows_file_and_standard_input_are_spoken_alike(tmp_path):
+    untidy = "\r\n" + TEXT.replace(" at ", " at\r\n").replace(". ", ".\r\n\r\n") + "\r\n"
+    (tmp_path / "old.txt").write_bytes(untidy.encode("cp1252"))
+    done = say(TEXT, "-o", tmp_path / "clean.wav")
+    with wave.open(str(tmp_path / "clean.wav")) as file:
+        clean = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768
+    assert f"Wrote {len(clean) / 24000:.1f} s".encode() in done.stderr and len(clean) > 48000
+    say("-f", tmp_path / "old.txt", "--encoding", "cp1252", "-o", tmp_path / "old.flac")
+    piped = say("-o", "-", input=untidy.encode("utf-8-sig")).stdout
+    for data, format in [((tmp_path / "old.flac").read_bytes(), "flac"), (piped, "wav")]:
+        assert np.abs(decode(data, format)[0] - clean).max() <= 1 / 32768
+
+
+def test_voices_are_created_listed_got_and_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOTET_VOICES_DIR", str(tmp_path / "voices"))
+    assert "no voices" in run("voices", "list").stdout
+    run("voices", "create", "Anna", "--clip", CLIP, "--description", "[/b] \x1b[2J")
+    run("voices", "create", "alloy", "--preset", "Ryan", "--model", TINY)
+    table = run("voices", "list").stdout
+    assert "anna" in table and "[/b]" in table and "\x1b" not in table
+    assert json.loads(run("voices", "get", "ANNA").stdout)["duration"] == 1.02
+    listed = json.loads(run("voices", "list", "--json", "--model", TINY).stdout)["voices"]
+    assert {"alloy", "ryan"} == {"alloy", "anna", "ryan"} & {voice["id"] for voice in listed}
+    run("voices", "delete", "anna")
+    with pytest.raises(MotetError, match=r"Unknown voice 'anna'\. Available: alloy"):
+        run("voices", "delete", "anna")
+    with pytest.raises(MotetError, match="model's own voices"):
+        run("voices", "create", "ryan", "--preset", "aiden", "--model", TINY)

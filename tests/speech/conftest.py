@@ -1,0 +1,9 @@
+import pytest
+
+import motet
+
+
+@pytest.fixture(scope="session")
+def demo():
+    with motet.Synthesizer("demo") as synthesizer:
+        yield synthesizer

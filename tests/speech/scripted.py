@@ -1,0 +1,156 @@
+"""An engine whose model says what a test tells it to: real models misbehave only by chance.
+
+The prompter, the handle and the generations are the real ones. Only the process is left out.
+"""
+
+import asyncio
+import io
+import zlib
+from functools import cache
+
+import numpy as np
+import soundfile
+
+from motet.engine.client import Engine
+from motet.engine.messages import Audio, Cancel, Encode, Encoded, Feed, Finished, Ready, Submit
+from motet.engine.settings import Settings
+from motet.models import registry
+from motet.models.prompt import EncodedClip
+from motet.speech.events import SentenceStart
+from motet.speech.options import Options
+from motet.speech.speaker import Speaker
+from motet.speech.store import VoiceStore
+from tests.servers import FIXTURES
+
+RATE = 24_000
+CUSTOM, SMALL, BASE, DESIGN = (
+    FIXTURES / "qwen3-tts" / name for name in ("custom-1b7", "custom-0b6", "base-0b6", "design-1b7")
+)
+HIGGS, MOSS = FIXTURES / "higgs-tts/tiny-tied", FIXTURES / "moss-tts/tts-6"
+CODECS = {MOSS: str(FIXTURES / "moss-tts/codec")}
+
+
+def tone(seconds, dbfs=-12, hertz=200, rate=RATE):
+    wave = np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)
+    return (wave * 2**0.5 * 10 ** (dbfs / 20) * 32768).astype(np.int16)
+
+
+def hush(seconds):
+    """Room tone."""
+    return tone(seconds, dbfs=-60)
+
+
+def wav(samples, rate=RATE, **how):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, **{"format": "WAV"} | how)
+    return file.getvalue()
+
+
+def seconds(pcm):
+    return len(pcm) / 2 / RATE
+
+
+@cache
+def prompter(model):
+    return registry.prompter(registry.find(str(model), CODECS.get(model)))
+
+
+class ScriptedEngine(Engine):
+    """`says(job)` gives a job's samples, or None to leave it to the test's `play` and `finish`."""
+
+    def __init__(self, model, says, context=4096, frames_a_chunk=2):
+        super().__init__(Settings(max_queue=0))
+        self.state, self.prompter = "ready", prompter(model)
+        self.info = Ready("cpu", "float32", 16, context, context, 0)
+        self.says, self.frames_a_chunk = says, frames_a_chunk
+        self.commands, self.jobs, self.ids = [], [], []
+        self.encodes_at_once = True
+
+    @property
+    def busy(self):
+        return len(self._generations) + len(self._clips)
+
+    def sent(self, kind):
+        return [command for command in self.commands if isinstance(command, kind)]
+
+    def play(self, index, samples):
+        step = self.frames_a_chunk * self.prompter.card.hop
+        for start in range(0, len(samples), step):
+            self._route(Audio(self.ids[index], samples[start : start + step].tobytes()))
+
+    def finish(self, index, frames=1, reason="stop"):
+        codes = np.full(
+            (frames, self.prompter.blank_clip(RATE).codes.shape[1]), index + 1, np.int32
+        )
+        self._route(Finished(self.ids[index], reason, frames, 0.25, codes))
+
+    def answer(self, encode):
+        blank = self.prompter.blank_clip(len(encode.samples))
+        mark = zlib.crc32(encode.samples.tobytes()) % 10_000
+        self._route(Encoded(encode.id, EncodedClip(blank.codes + mark, blank.vector)))
+
+    def _send(self, command):
+        self.commands.append(command)
+        soon = asyncio.get_running_loop().call_soon
+        match command:
+            case Submit():
+                self.jobs.append(command.job)
+                self.ids.append(command.id)
+                if not command.job.prompt.live:
+                    soon(self._speak, len(self.jobs) - 1)
+            case Feed(final=True):
+                soon(self._speak, self.ids.index(command.id))
+            case Encode() if self.encodes_at_once:
+                soon(self.answer, command)
+            case Cancel():
+                super()._send(command)
+
+    def _speak(self, index):
+        job, hop = self.jobs[index], self.prompter.card.hop
+        if (samples := self.says(job)) is not None:
+            kept = samples[: job.max_steps * hop]
+            self.play(index, kept)
+            self.finish(index, len(kept) // hop, "length" if len(kept) < len(samples) else "stop")
+
+
+def scripted(*takes, model=CUSTOM, folder=None, **how):
+    """A speaker whose model says each take in turn, and then the last one for ever."""
+    takes = list(takes or [tone(0.8)])
+    engine = ScriptedEngine(model, lambda _: takes.pop(0) if takes[1:] else takes[0], **how)
+    return Speaker(engine, VoiceStore(folder))
+
+
+async def plan_for(speaker, **fields):
+    return await speaker.plan(Options.parse(fields))
+
+
+class Heard:
+    """What an utterance has yielded so far. Await `task` for the rest."""
+
+    def __init__(self, utterance):
+        self.utterance, self.events = utterance, []
+        self.task = asyncio.create_task(self._listen())
+
+    async def _listen(self):
+        async for event in self.utterance:
+            self.events.append(event)
+
+    @property
+    def pcm(self):
+        return b"".join(event for event in self.events if isinstance(event, bytes))
+
+    @property
+    def texts(self):
+        return [event.text for event in self.events if isinstance(event, SentenceStart)]
+
+
+async def hear(speaker, text="Hello there.", paced=True, **fields):
+    heard = Heard(speaker.speak(await plan_for(speaker, **fields), text, paced=paced))
+    await heard.task
+    return heard
+
+
+async def settle():
+    """Let everything that can run without a clock do so."""
+    for _ in range(20):
+        await asyncio.sleep(0)

@@ -1,0 +1,45 @@
+"""Whisper listens to the demo model."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.whisper import transcribe, transcribe_all, word_error_rate
+
+pytestmark = pytest.mark.slow
+
+LINES = (Path(__file__).parents[2] / "training/demo/sentences.txt").read_text().splitlines()
+WORDS = 254
+
+
+@pytest.fixture(scope="module")
+def rate_one_by_one(demo):
+    return rate(demo, seed=0)
+
+
+def rate(demo, **options):
+    with ThreadPoolExecutor(len(LINES)) as threads:
+        spoken = list(threads.map(lambda line: demo.say(line, language="en", **options), LINES))
+    assert {speech.finish_reason for speech in spoken} == {"stop"}
+    return word_error_rate(LINES, transcribe_all([speech.audio for speech in spoken]))
+
+
+def test_greedy_speech_is_understood_as_well_as_the_model_card_says(demo):
+    assert rate(demo, temperature=0) <= 1 / WORDS
+
+
+def test_sampled_speech_is_within_the_model_card_s_range(rate_one_by_one):
+    assert rate_one_by_one <= 3 / WORDS
+
+
+def test_two_thousand_words_are_read_as_clearly_as_their_sentences(demo, rate_one_by_one):
+    rng = random.Random(0)
+    text = "\n\n".join(" ".join(rng.sample(LINES, len(LINES))) for _ in range(8))
+    assert len(text.split()) >= 2000
+    speech = demo.say(text, language="en", seed=0)
+    assert speech.finish_reason == "stop"
+    whole = word_error_rate(text, transcribe(speech.audio))
+    print(f"word errors: {whole:.2%} as one text, {rate_one_by_one:.2%} one by one")
+    assert whole <= rate_one_by_one + 0.03
