@@ -19,6 +19,7 @@ from motet.models.placement import Placement
 from motet.models.slots import Slots
 from motet.models.source import Source, read_json
 from tests import goldens
+from tests.engine.rig import rig_for
 from tests.models import driving
 
 CASES = goldens.cases_of("higgs-tts")
@@ -152,3 +153,10 @@ def test_a_speech_recogniser_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match="'whisper', so it recognises speech"):
         Config.read(replace(TIED.source, folder=tmp_path))
+
+
+@pytest.mark.parametrize("steps", [1, 7])
+def test_a_cut_before_the_first_whole_frame_gives_no_samples(steps):
+    rig = rig_for(TIED)
+    [heard] = rig.run([replace(rig.job(CASES[0]), max_steps=steps)])
+    assert (heard.chunks, heard.end.reason, heard.end.steps) == ([], "length", steps)
