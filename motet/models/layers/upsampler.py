@@ -30,7 +30,7 @@ class Stage:
 
 def transposed_as_taps(weight: Tensor, stride: int) -> Tensor:
     """[in, out, n * stride] to [stride * out, n, in]: `stride` output steps from n input steps."""
-    return weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
+    return torch.unflatten(weight, 2, (-1, stride)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
 
 
 class Upsampler:
