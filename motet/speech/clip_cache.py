@@ -83,6 +83,8 @@ class ClipCache:
         )
         samples = np.pad(samples, (0, round(padding * rate)))
         vet(len(samples))
+        if clip := self.find(digest, padding):  # another request got there meanwhile
+            return clip
         self.on_lookup("hit" if key in self._encoding.running else "miss")
         return await self._encoding.share(key, lambda: self._keep(key, samples))
 

@@ -19,6 +19,7 @@ from motet.speech.splitter import Granularity, Splitter, weight
 LOOKAHEAD_SECONDS = 5.0
 """The next sentence starts when about this much of the present one is left to make."""
 
+_STEPS_A_TURN = 100  # so that ten thousand lone full stops hold up nobody else
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # far from 1, so that neighbouring seeds share no sentence
 
 
@@ -97,9 +98,11 @@ class Lineup:
         self.changed.set()
 
     def advance(self) -> None:
-        """Hand the engine all the text that it may have now."""
+        """Hand the engine the text that it may have now. Call again if that set `changed`."""
         try:
-            while self.active and self._passages and self._step():
+            for _ in range(_STEPS_A_TURN):
+                if not (self.active and self._passages and self._step()):
+                    break
                 self.changed.set()
         except RequestError as error:
             self.active = False

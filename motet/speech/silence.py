@@ -48,12 +48,18 @@ class SilenceGate:
         self._kept_lead = 2 * round(rate * KEPT_LEAD_SECONDS)
         self._pause = 2 * round(rate * (PAUSE_SECONDS + pauses))
         self._dead = 2 * round(rate * (DEAD_SECONDS + pauses))
+        self._clearly_loud = 2 * _THRESHOLD_POWER * self._window * 32768**2
         self._trimming = trim
         self._sound_end = 0
         self._held = b""  # ends at `position`
 
     def push(self, pcm: bytes) -> bytes:
         """Take the next chunk, and return what may be sent now."""
+        end = self.position + len(pcm)
+        flowing = not (self._trimming or self._held) and end - self._sound_end < self._dead
+        if flowing and self._ends_loud(pcm):  # most chunks: nothing before their end can matter
+            self.position = self._sound_end = end
+            return pcm
         onset = self._judge(pcm)
         held = self._held + pcm
         start = self.position - len(held)
@@ -71,6 +77,10 @@ class SilenceGate:
     def finish(self, stopped: bool) -> bytes:
         """What is held, unless a guard `stopped` it. Of nothing but silence, the last of it."""
         return b"" if stopped and not self._trimming else self._held
+
+    def _ends_loud(self, pcm: bytes) -> bool:
+        last = np.frombuffer(pcm[-2 * self._window :], np.int16).astype(np.float32)
+        return float(last.dot(last)) > self._clearly_loud
 
     def _judge(self, pcm: bytes) -> int | None:
         """Move past the chunk, and say where its first sound is."""

@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from motet.errors import RequestError
 
@@ -24,6 +24,15 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 _SUFFIX, _UNFINISHED = ".voice", ".unfinished"
 _ABANDONED_SECONDS = 3600
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -73,18 +82,22 @@ class VoiceStore:
     def is_current(self, name: str) -> bool:
         """Whether `find` will answer without reading a file. It costs one `stat`."""
         stamp = self._stamp(name)
-        return stamp is None or stamp == self._seen.get(name, (None,))[0]
+        seen_stamp, voice = self._seen.get(name, (None, None))
+        return stamp is None or (stamp == seen_stamp and voice is not None)
 
     def find(self, name: str) -> Voice | None:
         stamp = self._stamp(name)
         if stamp is None:
             self._seen.pop(name, None)
             return None
-        seen = self._seen.get(name)
-        if seen is None or seen[0] != stamp:
+        seen_stamp, voice = self._seen.get(name, (None, None))
+        if stamp != seen_stamp or voice is None:  # a failure to read it may have been a passing one
             found = self.read(name, with_clip=False)
-            seen = self._seen[name] = stamp, found[0] if found else None
-        return seen[1]
+            voice = found[0] if found else None
+            self._seen[name] = stamp, voice
+            if voice is None and stamp != seen_stamp:
+                _log.warning("Skipping %s%s: not a readable voice of format 1.", name, _SUFFIX)
+        return voice
 
     def read(self, name: str, with_clip: bool = True) -> tuple[Voice, bytes] | None:
         """A voice and its clip, as they were at one moment. A damaged file counts as none."""
@@ -92,10 +105,7 @@ class VoiceStore:
             with zipfile.ZipFile(self._path(name)) as archive:
                 voice = Voice.model_validate_json(archive.read("voice.json"))
                 clip = archive.read("clip") if with_clip and voice.clip_sha256 else b""
-        except FileNotFoundError:
-            return None
-        except (OSError, EOFError, KeyError, ValidationError, zipfile.BadZipFile, zlib.error):
-            _log.warning("Skipping %s%s: not a readable voice of format 1.", name, _SUFFIX)
+        except _UNREADABLE:
             return None
         return voice.model_copy(update={"id": name}), clip
 

@@ -148,12 +148,14 @@ class Utterance:
 
     async def _next(self) -> Sentence | Flushed | None:
         lineup = self._lineup
-        lineup.advance()
-        while not lineup.queue:
+        while True:
+            lineup.changed.clear()
+            lineup.advance()
+            if lineup.queue:
+                break
             if lineup.exhausted:
                 return None
-            lineup.changed.clear()
-            await lineup.changed.wait()
+            await (asyncio.sleep(0) if lineup.changed.is_set() else lineup.changed.wait())
         head = lineup.queue.popleft()
         if isinstance(head, RequestError):
             raise head

@@ -161,6 +161,16 @@ async def test_flushes_follow_their_audio_and_empty_pieces_are_skipped():
     assert heard.events == [*first, *second, Flushed(), Flushed()]
 
 
+async def test_a_flood_of_empty_pieces_lets_others_run():
+    heard = await listen(scripted())
+    heard.utterance.write(". " * 1000 + "Hello.")
+    heard.utterance.end()
+    await asyncio.sleep(0)
+    assert heard.utterance.unspoken > 1000
+    await heard.task
+    assert heard.texts == ["Hello."]
+
+
 async def test_words_are_fed_whole_into_one_generation():
     speaker = scripted()
     heard = await listen(speaker, "token")
