@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import io
 import itertools
 import random
@@ -137,6 +138,21 @@ async def test_encoding_leaves_the_event_loop_free(monkeypatch):
 
     monkeypatch.setattr(Transcoder, "encode", encode_once_the_loop_has_turned)
     assert await Encoder("mp3", RATE, RATE).whole(tone(0.2))
+
+
+async def test_abandoned_encoders_do_not_wait_for_the_collector():
+    def alive(kind):
+        return sum(type(thing) is kind for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(120):
+            await Encoder("mp3", RATE, RATE).encode(tone(0.1))
+        assert alive(av.AudioCodecContext) <= 1  # its thread may not have let go of the last
+        assert alive(av.filter.Graph) <= 2 * 51
+    finally:
+        gc.enable()
 
 
 async def test_plain_pcm_is_not_even_copied():

@@ -1,7 +1,10 @@
 """Tempo, rate, codec and container, by PyAV. Every call blocks, so it belongs on a thread."""
 
 import contextlib
+import gc
+import itertools
 import math
+import weakref
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -12,6 +15,10 @@ import numpy as np
 from motet.speech.formats.catalog import Format
 
 _FLUSH_SECONDS = 0.5
+_COLLECT_EVERY = 50
+"""PyAV's filter graphs are reference cycles, whose native memory the collector does not count."""
+
+_made = itertools.count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +62,8 @@ class _Pipe:
 
 class Transcoder:
     def __init__(self, format: Format, source_rate: int, sample_rate: int, speed: float) -> None:
+        if next(_made) % _COLLECT_EVERY == 0:
+            gc.collect()
         self.samples = 0
         """Given to the codec so far, at the output's rate."""
         self._source_rate = source_rate
@@ -66,12 +75,14 @@ class Transcoder:
         recipe = _RECIPES[format]
         options = {"flush_packets": "1", "fflags": "bitexact", **recipe.container_options}
         self._container = av.open(self._pipe, "w", recipe.container, container_options=options)
+        weakref.finalize(self, self._container.close)  # if abandoned: a codec holds megabytes
         stream = self._container.add_stream(
             recipe.codec, sample_rate, recipe.codec_options, layout="mono"
         )
         assert isinstance(stream, av.AudioStream)
         stream.format = av.AudioFormat(recipe.sample_format)
         stream.bit_rate = min(recipe.bit_rate, 4 * sample_rate)
+        stream.codec_context.thread_count = 1  # or each response starts a thread for every core
         self._stream = stream
 
     def encode(self, pcm: bytes) -> bytes:
