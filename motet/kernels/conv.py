@@ -29,7 +29,7 @@ class Signal(NamedTuple):
     """`out` before its snake, if a residual connection needs it."""
 
 
-class _Streaming:
+class Streaming:
     """A layer that reads `tail` steps back. Step t of a stream is kept at `t % tail` of its state.
 
     Its input is `lag` steps late (see `Upsampler`), so steps outside
@@ -59,7 +59,7 @@ class _Streaming:
         return joined
 
 
-class Conv(_Streaming):
+class Conv(Streaming):
     """`snake(residual + conv(x) + bias)`, for an input with `rate` steps a frame.
 
     The last tap reads the present step. With `upsample` r, each step's `out` values are r steps of
@@ -112,7 +112,7 @@ class Conv(_Streaming):
         return y.permute(0, 2, 3, 1).reshape(-1, out).contiguous()
 
 
-class DepthwiseConv(_Streaming):
+class DepthwiseConv(Streaming):
     """Each channel with taps of its own."""
 
     def __init__(
@@ -146,6 +146,8 @@ class ResidualUnit:
         self.delay = delay
 
     def __call__(self, x: Signal, frames: Frames) -> Signal:
+        return self.second(self.first(x.out, frames).out, frames, self.residual(x, frames))
+
+    def residual(self, x: Signal, frames: Frames) -> Tensor:
         assert x.raw is not None
-        residual = self.delay(x.raw, frames) if self.delay else x.raw
-        return self.second(self.first(x.out, frames).out, frames, residual)
+        return self.delay(x.raw, frames) if self.delay else x.raw

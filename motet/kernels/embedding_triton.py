@@ -1,0 +1,49 @@
+"""`Embedding` as one kernel, which reads all of a row's tables at once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from motet.kernels.embedding import Embedding
+from motet.kernels.launch import await_inputs, launch, release_next
+
+BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["ids", "row_stride"])
+def _embed(
+    ids,
+    row_stride,
+    column_stride,
+    starts,
+    table,
+    out,
+    width,
+    tables,
+    TABLES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    release_next(PDL)
+    row, c = tl.program_id(0), tl.arange(0, TABLES)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.load(starts + c, c < tables, 0).to(tl.int64)
+    await_inputs(PDL)
+    chosen = tl.load(ids + row * row_stride + c * column_stride, c < tables, -1)
+    where = table + (start + chosen)[:, None] * width + d[None, :]
+    found = tl.load(where, (chosen >= 0)[:, None] & (d < width)[None, :], 0.0)
+    tl.store(out + row * width + d, tl.sum(found.to(tl.float32), 0), d < width)
+
+
+class TritonEmbedding(Embedding):
+    def __call__(self, ids: Tensor) -> Tensor:
+        (rows, tables), width = ids.shape, self.table.shape[1]
+        out = self.table.new_empty(rows, width)
+        launch(
+            _embed,
+            (rows, triton.cdiv(width, BLOCK)),
+            *(ids, *ids.stride(), self.starts, self.table, out, width, tables),
+            TABLES=triton.next_power_of_2(tables),
+            BLOCK=BLOCK,
+        )
+        return out

@@ -1,0 +1,91 @@
+"""Launching Triton kernels so that each starts while the one before it still runs.
+
+From Hopper on, every launch is a programmatic dependent launch. A kernel may read weights before
+`await_inputs`, and nothing else: until then, any number of earlier kernels may be unfinished.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_only_compile = ContextVar("only_compile", default=False)
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int  # 90 for an H100; 0 for Triton's interpreter
+    processors: int
+    shared_bytes: int  # the most that one program may have
+
+    @property
+    def overlaps(self) -> bool:
+        return self.capability >= 90
+
+
+@cache
+def chip() -> Chip:
+    """The GPU of this process."""
+    if triton.knobs.runtime.interpret:
+        return Chip(capability=0, processors=4, shared_bytes=99 << 10)
+    driver = triton.runtime.driver.active
+    found = driver.utils.get_device_properties(driver.get_current_device())
+    capability = driver.get_current_target().arch
+    return Chip(capability, found["multiprocessor_count"], found["max_shared_mem"])
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+    overlap = chip().overlaps
+    kernel.run(
+        *args, grid=grid, warmup=_only_compile.get(), PDL=overlap, launch_pdl=overlap, **options
+    )
+
+
+@contextmanager
+def compile_ahead() -> Iterator[None]:
+    """Kernels launched inside are compiled, on all cores, and not run. Their results are junk."""
+    token = _only_compile.set(True)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _only_compile.reset(token)
+
+
+def compiling_ahead() -> bool:
+    return _only_compile.get()
+
+
+@triton.jit
+def release_next(PDL: tl.constexpr):
+    """The next kernel may start once every program of this one has come here, or has ended."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr):
+    """Wait until all earlier kernels have ended and their writes can be seen."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(rows, size):
+    """Ask L2 for `size` bytes (a multiple of 16, maybe 0) at each pointer, without waiting."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r",
+        [rows, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from motet.kernels.attention import Attention, HeadNorm, rope_table
+from motet.kernels.attention_triton import TritonAttention
+from motet.kernels.rows import Rows
+from tests.kernels.batches import CUDA, DEVICE, assert_close, ints, normal
+
+SPARE = 3
+# Each batch lists (slot, length): prefill, a mixture, then decoding.
+BATCHES = [[(0, 5), (2, 1)], [(2, 2), (1, 1), (0, 1)], [(1, 1), (0, 1), (2, 1)]]
+on_cuda = pytest.mark.skipif(not CUDA, reason="too large for the interpreter")
+
+
+def check(kind, heads, kv_heads, head_dim, dtype, *, page, paged, norm, batches=BATCHES, **options):
+    """Both caches start as NaN. The fused batch also carries two rows of padding."""
+    rate = options.get("rate", 1)
+    positions = rate * sum(length for batch in batches for _, length in batch)
+    rope = rope_table(positions, head_dim, 1e4, DEVICE)
+    norm = HeadNorm(normal(head_dim), normal(head_dim), 1e-6) if norm else None
+    fused, twin = (k(heads, kv_heads, rope, norm=norm, **options) for k in (kind, Attention))
+    pages = (SPARE + 1) * (-(-positions // page) if paged else 1)
+    table = ints(torch.randperm(pages).view(SPARE + 1, -1).tolist()) if paged else None
+    shape = (pages, 2, 2, page, kv_heads, head_dim)
+    cache = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)[:, 1]
+    twin_cache, lengths = cache.float().clone(), [0] * SPARE
+    for batch in batches:
+        entries = [(slot, lengths[slot] + i) for slot, length in batch for i in range(length)]
+        for slot, length in batch:
+            lengths[slot] += length
+        slots, at = map(ints, zip(*entries, (SPARE, 0), (SPARE, 0), strict=True))
+        distinct, real = len(entries) == len(batch), len(entries) * rate
+        qkv = normal(len(slots) * rate, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
+        found = fused(qkv, cache, Rows(slots=slots, positions=at, table=table, distinct=distinct))
+        unpadded = Rows(slots=slots[:-2], positions=at[:-2], table=table)
+        assert_close(found[:real], twin(qkv[:real].float(), twin_cache, unpadded), dtype)
+        assert found.isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 8), (3, 1, 12)], ids=str)
+def test_paged_attention_matches_its_twin(shape, dtype):
+    check(TritonAttention, *shape, dtype, page=4, paged=True, norm=True)
+
+
+@pytest.mark.parametrize(("window", "rate"), [(2, 1), (20, 6)])
+def test_a_window_slides_round_its_ring(window, rate, dtype):
+    options = {"window": window, "rate": rate, "paged": False, "norm": False}
+    check(TritonAttention, 1, 1, 16, dtype, page=window + 5 * rate - 1, **options)
+
+
+LONG = [[(0, 300), (1, 2), (2, 63)], *[[(0, 1), (1, 1), (2, 1)]] * 3]
+
+
+@on_cuda
+@pytest.mark.parametrize("heads", [16, 32])
+def test_backbone_attention_at_full_size(heads, dtype):
+    check(TritonAttention, heads, 8, 128, dtype, page=8, paged=True, norm=True, batches=LONG)
+
+
+@on_cuda
+@pytest.mark.parametrize("rate", [1, 2, 8])
+def test_codec_attention_at_full_size(rate, dtype):
+    options = {"window": 125 * rate, "rate": rate, "paged": False, "norm": False}
+    batches = [[(0, 16), (1, 3)]] * 10
+    check(TritonAttention, 12, 12, 64, dtype, page=141 * rate, batches=batches, **options)
+
+
+@on_cuda
+def test_a_pool_may_pass_two_billion_elements():
+    page, rope = (2, 8, 8, 128), rope_table(8, 128, 1e4, DEVICE)
+    pool = torch.empty(140_000, *page, dtype=torch.bfloat16, device=DEVICE)
+    rows = Rows(slots=ints([0] * 5), positions=ints(range(5)), table=ints([[len(pool) - 1]]))
+    qkv = normal(5, 32 * 128, dtype=pool.dtype)
+    found = TritonAttention(16, 8, rope)(qkv, pool, rows)
+    assert torch.equal(pool[-1, 1, :5].flatten(1), qkv[:, -1024:])
+    twin_rows = Rows(slots=rows.slots, positions=rows.positions)
+    assert_close(
+        found, Attention(16, 8, rope)(qkv.float(), normal(1, *page), twin_rows), pool.dtype
+    )

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from motet.kernels import tiles
+from motet.kernels.embedding import Embedding
+from motet.kernels.embedding_triton import TritonEmbedding
+from motet.kernels.linear import Linear
+from motet.kernels.linear_triton import TritonLinear
+from motet.kernels.tiles import Tile
+from tests.kernels.batches import CUDA, assert_close, ints, normal
+
+KINDS = {
+    "plain": {},
+    "norm": {"rms_eps": 1e-6, "wide": True},
+    "swiglu": {"rms_eps": 1e-6, "activation": "swiglu", "bias": True},
+    "gelu": {"activation": "gelu", "bias": True, "residual": True},
+    "silu": {"activation": "silu", "residual": True},
+}
+
+
+def check(rows, columns, depth, dtype, bias=False, residual=False, **options):
+    weight = normal(columns, depth, dtype=dtype, scale=depth**-0.5)
+    bias = normal(columns, dtype=dtype) if bias else None
+    x = normal(rows * 2, depth, dtype=dtype, scale=3)[::2]
+    residual = normal(rows * 2, columns, dtype=dtype)[::2] if residual else None
+    twin = Linear(weight.float(), None if bias is None else bias.float(), **options)
+    fused = TritonLinear(weight, bias, **options)
+    found = fused(x, residual)
+    assert found.dtype == (torch.float32 if fused.wide else dtype)
+    assert_close(found, twin(x.float(), residual), dtype)
+    assert torch.equal(fused(x, residual), found)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 34, 600), (3, 12, 40), (37, 70, 64)], ids=str)
+def test_linear_matches_its_twin(shape, kind, dtype):
+    check(*shape, dtype, **KINDS[kind])
+
+
+@pytest.mark.parametrize("depth", [100, 256])
+def test_programs_that_share_a_tile_add_up_their_parts(depth, dtype, monkeypatch):
+    monkeypatch.setattr(tiles, "linear_tile", lambda *_: Tile(16, 32, 32, splits=3))
+    check(19, 40, depth, dtype, **KINDS["swiglu"])
+
+
+@pytest.mark.skipif(not CUDA, reason="too large for the interpreter")
+@pytest.mark.parametrize("rows", [1, 2, 7, 16, 30, 64, 100, 250, 513])
+@pytest.mark.parametrize(
+    ("columns", "depth", "kind"),
+    [(4096, 1024, "norm"), (1024, 3072, "silu"), (19456, 2560, "swiglu"), (2560, 9728, "silu")],
+)
+def test_linear_matches_its_twin_at_full_size(rows, columns, depth, kind):
+    check(rows, columns, depth, torch.bfloat16, **KINDS[kind])
+
+
+@pytest.mark.parametrize("width", [2, 300])
+def test_embedding_sums_the_ids_that_are_not_negative(width, dtype):
+    tables = [normal(size, width, dtype=dtype) for size in (5, 34, 2)]
+    ids = ints([[9, 4, 33, 1], [9, -1, 0, -3], [9, -1, -1, -1], [9, 0, -1, 0]])[:, 1:]
+    twin = Embedding([table.float() for table in tables])
+    assert_close(TritonEmbedding(tables)(ids), twin(ids), dtype)
