@@ -78,7 +78,7 @@ class Batcher:
         if self.vocoder.done():
             self._emit()
         if self._frames_came and not self.vocoder.chunks:
-            self.vocoder.launch(self.scheduler.running, self.clock())
+            self.vocoder.launch(self.scheduler.running, self.clock(), self.scheduler.costs)
             self._frames_came = bool(self.vocoder.chunks)
 
     def advance(self) -> None:

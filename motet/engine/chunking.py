@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from motet.engine.stream import Stream
+from motet.engine.costs import Costs
+from motet.engine.stream import UNHURRIED_SECONDS, Stream
 from motet.kernels.rows import MAX_CHUNK
 
 HURRY_SECONDS = 0.2
@@ -18,36 +19,48 @@ class Chunk:
     end: int
 
 
-def next_chunks(streams: Sequence[Stream], now: float, room: int, growth: int) -> list[Chunk]:
-    """Up to `room` frames, the nearest deadline first. The streams are advanced past them.
+def next_chunks(
+    streams: Sequence[Stream], now: float, costs: Costs, most: int, growth: int
+) -> list[Chunk]:
+    """Up to `most` frames, the nearest deadline first. The streams are advanced past them.
 
     A chunk waits until it is a `growth`th of what was heard before it: one frame at first, and
     MAX_CHUNK in the end. A stream that runs alone keeps to exactly that, whatever the clock says,
     so that its rounding, and with it every sample, repeats.
     """
     alone, due = len(streams) == 1, []
+    round_seconds = 0 if alone else costs.round(len(streams))
     for stream in streams:
         start = stream.decoded
         total = stream.frames + (stream.format.flush_frames if stream.ending else 0)
         if start == total:
             continue
+        deadline = stream.deadline(start) if stream.job.paced else now + UNHURRIED_SECONDS
+        hurried = not alone and deadline is not None and deadline < now + HURRY_SECONDS
+        heard = start - stream.quiet_frames
         if start < stream.primer_frames:  # decoded apart, so that the state after it can be kept
-            total = wanted_end = stream.primer_frames
+            total = wanted = stream.primer_frames
+        elif heard <= 0:  # on a loaded machine, one frame in hand would not last until the next
+            wanted = stream.quiet_frames + (2 if round_seconds > stream.pace / 3 else 1)
         else:
-            heard = start - stream.quiet_frames
-            wanted_end = max(start, stream.quiet_frames) + max(1, heard // growth)
-        wanted_end = min(wanted_end, start + MAX_CHUNK)
-        deadline = stream.deadline(start) if stream.job.paced else now + 1
-        deadline = now + HURRY_SECONDS / 2 if deadline is None else deadline
-        hurried = not alone and total > stream.quiet_frames and deadline < now + HURRY_SECONDS
-        if total >= wanted_end or hurried or stream.ending or stream.stalled:
-            due.append((deadline, stream, min(total, wanted_end if alone else start + MAX_CHUNK)))
+            wanted = start + max(1, heard // growth)
+        wanted = min(wanted, start + MAX_CHUNK)
+        if total >= wanted or (hurried and heard > 0) or stream.ending or stream.stalled:
+            end = min(total, wanted if alone else start + MAX_CHUNK)
+            due.append((now + HURRY_SECONDS / 2 if deadline is None else deadline, stream, end))
+    if not due:
+        return []
 
-    chunks = []
-    for _, stream, end in sorted(due, key=itemgetter(0)):
-        if end - stream.decoded > room:
+    # As a step does, a call ends well before the first deadline, but leaves out no hurried frame.
+    room = most
+    if not alone and (slacks := [s.slack(s.decoded, now) for s in streams if s.job.paced]):
+        room = costs.frames_within(min(slacks) / 4)
+    chunks, used = [], 0
+    for deadline, stream, end in sorted(due, key=itemgetter(0)):
+        free = min(max(room - used, 2 * (deadline < now + HURRY_SECONDS)), most - used)
+        if free == 0:
             break
-        room -= end - stream.decoded
-        chunks.append(Chunk(stream, stream.decoded, end))
-        stream.decoded = end
+        chunks.append(Chunk(stream, stream.decoded, min(end, stream.decoded + free)))
+        used += chunks[-1].end - stream.decoded
+        stream.decoded = chunks[-1].end
     return chunks

@@ -69,7 +69,6 @@ class Engine:
                     *(sys.executable, "-P", "-m", "motet.engine.process", str(theirs.fileno())),
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C is for the front end, which drains
                 )
             self._writer.write(wire.pack([self.settings]))
             self._tasks.append(asyncio.create_task(self._receive(reader)))

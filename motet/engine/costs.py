@@ -18,20 +18,27 @@ class Line:
     def __call__(self, count: float) -> float:
         return self.fixed + self.each * count
 
+    def within(self, seconds: float) -> int:
+        """How many items take so long, but no fewer than are worth the fixed cost."""
+        return int(max(seconds - self.fixed, self.fixed, self.each) / self.each)
+
 
 @dataclass
 class Costs:
     step: Line
     codec: Line
     drift: float = 1.0
-    """How much slower than at warm-up steps now are: long contexts, or a busy machine."""
+    """How much slower than at warm-up work now is: long contexts, or a busy machine."""
 
     def observe(self, rows: int, seconds: float) -> None:
         self.drift += 0.02 * (min(seconds / self.step(rows), 2 * self.drift) - self.drift)
 
-    def rows_within(self, seconds: float) -> float:
-        return (seconds / self.drift - self.step.fixed) / self.step.each
+    def rows_within(self, seconds: float) -> int:
+        return self.step.within(seconds / self.drift)
+
+    def frames_within(self, seconds: float) -> int:
+        return self.codec.within(seconds / self.drift)
 
     def round(self, streams: float) -> float:
         """Seconds to make and decode one frame for each of so many streams."""
-        return self.step(streams) * self.drift + self.codec(streams)
+        return (self.step(streams) + self.codec(streams)) * self.drift

@@ -95,7 +95,8 @@ def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front end drains, and then ends us
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the front end drains, and then ends us
+        signal.signal(stop, signal.SIG_IGN)
     sys.setswitchinterval(1e-4)
     link = Link(socket.socket(fileno=int(sys.argv[1])))
 

@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 2.0
 LOAD = 0.8
 """The share of real time that may be promised to listeners."""
 SMALL_STEP = 32
-"""Rows in a step that hurries a newcomer. No step is cut shorter than this to meet a deadline."""
+"""Rows in a step that hurries a newcomer."""
 SMALL_STEP_SHARE, SMALL_STEP_BURST = 0.1, 64
 """Small steps waste the device, so each full step earns only a part of one."""
 
@@ -111,18 +111,17 @@ class Scheduler:
 
     def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
         """Rows in this step: few enough that it ends well before the first deadline."""
-        paced = [(due, s) for due, s in queue if s.job.paced]
+        paced = [s for _, s in queue if s.job.paced]
         if not paced:
             return self.max_rows
+        slack = min(s.slack(s.frames, now) for s in paced)
+        room = min(self.costs.rows_within(slack / 3), self.max_rows)
         slow = self.costs.step(len(queue)) > 2 * self.costs.step(SMALL_STEP)
-        if slow and self._small_steps >= 1 and any(s.starts_at is None for _, s in paced):
+        if slow and self._small_steps >= 1 and any(s.starts_at is None for s in paced):
             self._small_steps -= 1
-            return SMALL_STEP
+            return min(room, SMALL_STEP)
         self._small_steps = min(self._small_steps + SMALL_STEP_SHARE, SMALL_STEP_BURST)
-        first = next((due for due, s in paced if s.starts_at is not None), None)
-        if first is None:
-            return self.max_rows
-        return int(min(max(self.costs.rows_within((first - now) / 2), SMALL_STEP), self.max_rows))
+        return room
 
     def _admit(self, now: float, plan: Plan) -> None:
         if not self.waiting or any(not s.pages and s.runnable for s in self.running):

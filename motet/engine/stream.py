@@ -10,6 +10,8 @@ from motet.engine.messages import Job
 from motet.kernels.rows import MAX_CHUNK
 from motet.models.prompt import Ids
 
+UNHURRIED_SECONDS = 10.0
+
 
 @dataclass(frozen=True)
 class Format:
@@ -108,6 +110,14 @@ class Stream:
         if self.starts_at is None:
             return None
         return self.starts_at + max(0, frames - self.quiet_frames) * self.pace
+
+    def slack(self, frames: int, now: float) -> float:
+        """How long the frame after so many may take, without leaving a gap."""
+        deadline = self.deadline(frames)
+        if deadline is not None:
+            return deadline - now
+        # Playback begins with the first frame, so the second must follow within a frame's time.
+        return self.pace if self.launched else UNHURRIED_SECONDS
 
     def fed_id(self, step: int) -> int:
         """Column 0 of the row that `step` takes in."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from motet.engine.chunking import Chunk, next_chunks
-from motet.engine.costs import Line
+from motet.engine.costs import Costs, Line
 from motet.engine.lanes import GraphLane, Lane, Pending, buckets, side_thread
 from motet.engine.stream import Format, Stream
 from motet.errors import StartupError
@@ -68,9 +68,9 @@ class Vocoder:
             self._copy(self._primed[key], stream.slot)
             stream.decoded = stream.primer_frames
 
-    def launch(self, streams: Sequence[Stream], now: float) -> None:
+    def launch(self, streams: Sequence[Stream], now: float, costs: Costs) -> None:
         """Decode what is due. One call runs at a time; frames that come meanwhile join the next."""
-        self.chunks = next_chunks(streams, now, self._sizes[-1], self._growth)
+        self.chunks = next_chunks(streams, now, costs, self._sizes[-1], self._growth)
         if not self.chunks:
             return
         size = sum(chunk.end - chunk.start for chunk in self.chunks)

@@ -1,0 +1,144 @@
+"""The scheduler's promises, by simulation."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from motet.engine import messages as m
+from motet.engine.scheduler import QUEUE_SECONDS, SMALL_STEP
+from tests.engine.simulation import GPU, SLOW, World, job
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_leaks_or_starves_under_random_arrivals_cancellations_and_shortage(seed):
+    rng = random.Random(seed)
+    page_size = rng.choice([1, 4, 8])
+    world = World(SLOW, rng.randint(1, 8), rng.randint(72, 120) // page_size, page_size)
+    voices = [[rng.randrange(9) for _ in range(rng.randint(1, 30))] for _ in range(3)]
+    wanted, cancelled = {}, set()
+    for _ in range(50):
+        prompt = rng.choice(voices) + [rng.randrange(9) for _ in range(rng.randint(0, 10))]
+        steps = rng.randint(1, 30)
+        options = {"paced": rng.random() < 0.7, "accepted": rng.random() < 0.2}
+        wanted[world.submit(job(prompt, steps, **options))] = steps
+        world.run(rng.expovariate(10))
+        other = rng.choice([*world.batcher.streams, 0])
+        if rng.random() < 0.2:
+            world.batcher.handle(m.Cancel(other))
+            cancelled.add(other)
+        elif rng.random() < 0.3:
+            world.batcher.handle(m.Pause(other, rng.random() < 0.6))
+    for id in wanted:
+        world.batcher.handle(m.Pause(id, False))
+    world.finish(within=QUEUE_SECONDS)
+
+    assert world.pool.available == world.pool.pages
+    for id in wanted.keys() - cancelled:
+        assert world.ends[id].codes[:, 0].tolist() == list(range(wanted[id]))
+        assert world.frames[id] == wanted[id]
+
+
+def test_the_stream_furthest_ahead_is_preempted_and_streams_do_not_evict_each_other_in_turn():
+    world = World(GPU, slots=4, pages=30)
+    ahead = world.submit(job([1] * 8, 100))
+    world.run(0.2)
+    behind = world.submit(job([2] * 8, 100))
+    while not world.scheduler.preemptions:
+        world.run(0.001)
+    assert not world.batcher.streams[ahead].pages
+    assert world.batcher.streams[behind].pages
+    world.finish(within=2)
+    assert world.scheduler.preemptions <= 3
+    assert not world.underruns.total()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_past_capacity_listeners_keep_their_pace_and_the_rest_are_refused(seed):
+    world, rng = World(SLOW, slots=64, pages=4000, max_queue=8, checked=False), random.Random(seed)
+    for _ in range(200):  # about three times what the machine can do
+        world.submit(job([rng.randrange(99) for _ in range(10)], 50))
+        world.run(rng.expovariate(20))
+    world.finish(within=10)
+    refused = [end for end in world.ends.values() if isinstance(end, m.Failed)]
+    assert 50 < len(refused) < 160
+    assert {end.code for end in refused} == {"overloaded"}
+    assert not world.underruns.total()
+
+    id = world.submit(job([1], 5))
+    world.finish(within=1)
+    assert world.first_audio[id] < 0.03
+
+
+def test_a_newcomer_gets_a_small_step_ahead_of_a_large_batch():
+    world = World(GPU, slots=512, pages=40_000, checked=False)
+    for i in range(500):
+        world.submit(job([i], 60, paced=False))
+    world.run(0.1)
+    stream = world.batcher.streams[world.submit(job([7] * 10, 20))]
+    while not stream.launched:
+        world.run(world.tick)
+    assert world.batcher.steps[-1].plan.rows == SMALL_STEP
+    world.batcher.stats()
+    world.run(0.2)
+    assert world.batcher.stats().recent_steps[-1][0] > 400
+
+
+def test_whole_files_take_what_is_left_and_still_finish():
+    world = World(SLOW, slots=64, pages=4000, checked=False)
+    files = [world.submit(job([i] * 40, 30, paced=False)) for i in range(40)]
+    listeners = []
+    for i in range(8):
+        listeners.append(world.submit(job([i, i], 60)))
+        world.run(0.5)
+    world.finish(within=10)
+    assert all(world.frames[id] == 30 for id in files)
+    assert not any(world.underruns[id] for id in listeners)
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_between_a_listeners_frames():
+    world = World(SLOW, slots=200, pages=1000, checked=False)
+    listener = world.submit(job([1], 100))
+    world.run(0.05)
+    long = world.submit(job(range(2000), 2))
+    world.finish(within=10)
+    assert world.frames[long] == 2
+    assert not world.underruns[listener]
+
+
+def test_a_wait_for_a_slot_is_limited_but_accepted_work_goes_first_and_is_never_refused():
+    world = World(SLOW, slots=1, pages=100, max_queue=1)
+    holder = world.submit(job([1], 50))
+    world.run(0.05)
+    world.batcher.handle(m.Pause(holder, True))
+    waiting, surplus = world.submit(job([2], 2)), world.submit(job([3], 2))
+    later = world.submit(job([4], 2, accepted=True))
+    world.run(0.05)
+    assert world.ends.keys() == {surplus}
+    assert next(iter(world.scheduler.waiting)).id == later
+    world.run(QUEUE_SECONDS)
+    assert world.ends[waiting].code == "overloaded"
+    world.batcher.handle(m.Cancel(holder))
+    world.finish(within=1)
+    assert world.frames[later] == 2
+
+
+def test_live_text_waits_for_its_words_and_what_exists_is_heard_meanwhile():
+    world = World(GPU, slots=2, pages=100, checked=False)
+    start = job([1], 20)
+    id = world.submit(replace(start, prompt=replace(start.prompt, feed=(5,) * 7, live=True)))
+    world.run(0.5)
+    assert world.frames[id] == 8
+    world.batcher.handle(m.Feed(id, (6, 0), final=True))
+    world.finish(within=1)
+    assert world.frames[id] == 20
+
+
+def test_chunks_start_at_one_frame_and_grow():
+    world = World(GPU, slots=2, pages=100, checked=False)
+    id, sizes = world.submit(job([1], 80)), []
+    while world.batcher.streams:
+        before = world.frames[id]
+        world.run(world.tick)
+        sizes += [world.frames[id] - before] if world.frames[id] > before else []
+    assert sizes == [1, 1, 1, 1, 2, 3, 4, 6, 9, 14, 16, 16, 6]
