@@ -96,7 +96,7 @@ def recipe() -> Recipe:
     }
     codec_edits = {
         r"codebook": around(0, 0.2),
-        r"decoder\.6\.output_proj": matrix(0.03),  # Sets the loudness.
+        r"decoder\.6\.output_proj": matrix(0.08),  # Sets the loudness.
     }
     return Recipe(
         configs={"config.json": config, "codec/config.json": codec},

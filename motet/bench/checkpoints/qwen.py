@@ -1,16 +1,24 @@
 """The sizes of Qwen3-TTS 12 Hz."""
 
-from functools import partial
-
 import torch
 
 from motet.bench.checkpoints.recipe import Part, Recipe, around, head, matrix, qwen3_sizes
 from motet.bench.checkpoints.tokenizer import ASSISTANT, IM_END, IM_START
 from motet.models.qwen3_tts.mimi import MimiEncoder
+from motet.models.source import read_json
 
 _END = 2150
 _PAD, _BOS, _EOD = 151_671, 151_672, 151_673
-_VOICES = {"ryan": 3061, "aiden": 2861}
+_VOICES = {
+    "aiden": 2861, "dylan": 2878, "eric": 2875, "ono_anna": 2873, "ryan": 3061,
+    "serena": 3066, "sohee": 2864, "uncle_fu": 3010, "vivian": 3065,
+}  # fmt: skip
+_LANGUAGES = {
+    "chinese": 2055, "english": 2050, "french": 2061, "german": 2053, "italian": 2070,
+    "japanese": 2058, "korean": 2064, "portuguese": 2071, "russian": 2069, "spanish": 2054,
+}  # fmt: skip
+_DIALECTS = {"beijing_dialect": 2074, "sichuan_dialect": 2062}
+_DIALECT_OF = {"dylan": "beijing_dialect", "eric": "sichuan_dialect"}
 
 _SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0}
 _GENERATION = {
@@ -90,7 +98,8 @@ _CODEC_PART = Part(
         r"decoder\.decoder\.6\.conv\.weight": matrix(0.1),  # Sets the loudness.
         r"decoder\.decoder\.6\.conv\.bias": around(0, 0),
     },
-    prepare=partial(MimiEncoder, _CODEC),  # Even a checkpoint that cannot clone holds it.
+    # Even a checkpoint that cannot clone holds the codec's encoder.
+    prepare=lambda weights: MimiEncoder(read_json(weights.folder / "config.json"), weights),
 )
 
 
@@ -123,9 +132,9 @@ def recipe(size: str, clones: bool) -> Recipe:
         "codec_nothink_id": 2155,
         "codec_think_bos_id": 2156,
         "codec_think_eos_id": 2157,
-        "codec_language_id": {"english": 2050, "chinese": 2055},
+        "codec_language_id": _LANGUAGES if clones else _LANGUAGES | _DIALECTS,
         "spk_id": voices,
-        "spk_is_dialect": dict.fromkeys(voices, False),
+        "spk_is_dialect": {voice: _DIALECT_OF.get(voice, False) for voice in voices},
     }
     config: dict[str, object] = {
         "model_type": "qwen3_tts",
