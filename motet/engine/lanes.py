@@ -88,7 +88,7 @@ class _Transfer:
         self.output: Array
 
     def done(self) -> bool:
-        return self.event.query()
+        return bool(self.event.query())
 
     def result(self) -> Array:
         self.event.synchronize()

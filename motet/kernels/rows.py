@@ -86,7 +86,8 @@ class Region:
 
     def of(self, state: Tensor) -> Tensor:
         """A view [slots, *shape]. Only its first axis is strided."""
-        return state[:, self.offset : self.offset + math.prod(self.shape)].unflatten(1, self.shape)
+        part = state[:, self.offset : self.offset + math.prod(self.shape)]
+        return part.view(len(state), *self.shape)
 
 
 class StateLayout:

@@ -22,8 +22,9 @@ class Slots:
             count + 1, self._layout.itemsize, dtype=torch.uint8, device=device
         )
         self._views = {}
+        assert self._layout.fields
         for name, kind, shape in fields:
-            field, offset = self._layout[name], (self._layout.fields or {})[name][1]
+            field, offset = self._layout[name], self._layout.fields[name][1]
             dtype = torch.from_numpy(np.empty(0, kind)).dtype
             values = self._bytes[:, offset : offset + field.itemsize].view(dtype)
             self._views[name] = values.view(count + 1, *shape)
