@@ -109,8 +109,16 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
     shape = config.page_shape(page_size)
     pages = Pages(config.layers, shape, sizes.pages, sizes.streams, context, on.dtype, on.device)
     runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
-    format = Format(loaded.model.codebooks, card.hop, card.sample_rate, loaded.codec.lag)
+    format = Format(
+        loaded.model.codebooks, card.hop, card.sample_rate, loaded.codec.lag, card.extra_steps
+    )
     vocoder = Vocoder(loaded.codec, format, sizes.streams, sizes.voices, on.device, graphs, wake)
+    if graphs:
+        from motet.kernels.launch import compile_ahead
+
+        with compile_ahead():  # on all cores, where warm-up would compile one kernel at a time
+            runner.rehearse()
+            vocoder.rehearse()
     costs = Costs(runner.warm_up(), vocoder.warm_up())
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)

@@ -52,10 +52,15 @@ class Lane(Generic[Shape]):
         executor: Executor,
         wake: Callable[[], None] = lambda: None,
     ) -> None:
-        self._function = torch.inference_mode()(function)
+        self._function = function
         self._device = device
         self._executor = executor
         self._wake = wake
+        self._actions: list[Callable[[], object]] = []
+
+    def rehearse(self, shape: Shape, values: Ids) -> None:
+        """Call the function here and now, and drop the result."""
+        self._function(shape, torch.from_numpy(values).to(self._device))
 
     def prepare(self, shape: Shape, values: Ids) -> float:
         """Make a shape ready to launch, and give the seconds that it takes."""
@@ -67,7 +72,12 @@ class Lane(Generic[Shape]):
         return min(seconds)
 
     def launch(self, shape: Shape, values: Ids) -> Pending:
+        actions, self._actions = self._actions, []
+
+        @torch.inference_mode()
         def run() -> Array:
+            for action in actions:
+                action()
             return self._function(shape, torch.from_numpy(values).to(self._device)).cpu().numpy()
 
         future = self._executor.submit(run)
@@ -75,8 +85,8 @@ class Lane(Generic[Shape]):
         return future
 
     def do(self, action: Callable[[], object]) -> None:
-        """Change the function's state, after the launches so far and before later ones."""
-        self._executor.submit(torch.inference_mode()(action))
+        """Change the function's state, after the launches so far and before the next."""
+        self._actions.append(action)
 
 
 class _Transfer:
@@ -132,15 +142,14 @@ class GraphLane(Lane[Shape]):
         up, down, staged, transfer.output = transfer.buffers[shape]
         staged[:] = values
         torch.cuda.set_stream(self._stream)
+        for action in self._actions:
+            action()
+        self._actions.clear()
         inputs.copy_(up, non_blocking=True)
         graph.replay()
         down.copy_(output, non_blocking=True)
         transfer.event.record(self._stream)
         return transfer
-
-    def do(self, action: Callable[[], object]) -> None:
-        torch.cuda.set_stream(self._stream)
-        action()
 
 
 def buckets(most: int) -> list[int]:

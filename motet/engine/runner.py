@@ -48,6 +48,10 @@ class Runner:
         )
         self._shapes = self._captured_shapes() if graphs else []
 
+    def rehearse(self) -> None:
+        for shape in self._shapes:
+            self.lane.rehearse(shape, self._pack(Plan(), shape))
+
     def warm_up(self) -> Line:
         many = self.slots.spare if self.lane.padded else min(self.slots.spare, 8)
         one, full = StepShape(1, 1, False), StepShape(many, many, False)

@@ -107,7 +107,12 @@ class Scheduler:
         if not stream.job.paced:
             return stream.served_at + PATIENCE_SECONDS
         deadline = stream.deadline(stream.frames)
-        return now + URGENT_SECONDS if deadline is None else deadline
+        if deadline is None:
+            return now + URGENT_SECONDS
+        if stream.frames <= stream.quiet_frames:  # a later segment, with its ramp-in ahead of it
+            steps = stream.format.extra_steps + stream.format.flush_frames
+            return deadline - steps * self.costs.step(len(self.running))
+        return deadline
 
     def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
         """Rows in this step: few enough that it ends well before the first deadline."""

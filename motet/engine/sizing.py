@@ -48,7 +48,7 @@ def divide(
     if memory is not None and (lack := positions * position_bytes - budget) > 0:
         raise StartupError(
             f"The GPU is {lack / GB:.1f} GB short for {streams} streams and {positions} cached "
-            "positions. Lower --max-streams or --kv-cache-tokens, raise --gpu-memory, or use a "
-            "smaller model."
+            "positions. Lower --max-streams or --kv-cache-tokens, raise --gpu-memory, or use "
+            "--quantize fp8 or a smaller model."
         )
     return Sizes(streams, voices, pages=-(-positions // page_size))

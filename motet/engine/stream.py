@@ -22,6 +22,8 @@ class Format:
     sample_rate: int
     lag: int = 0
     """See `Codec.lag`."""
+    extra_steps: int = 0
+    """See `Card.extra_steps`."""
 
     @property
     def frame_seconds(self) -> float:

@@ -54,6 +54,10 @@ class Vocoder:
         # and by a quarter up to 0.8.
         self._growth = 2 if graphs else 4
 
+    def rehearse(self) -> None:
+        for size in self._sizes:
+            self.lane.rehearse(size, self._pack([], size))
+
     def warm_up(self) -> Line:
         sizes = self._sizes if self.lane.padded else [1, 4]
         seconds = [self.lane.prepare(size, self._pack([], size)) for size in reversed(sizes)]
