@@ -33,9 +33,10 @@ class Server:
         self.process = process
         self.voices_dir = voices_dir
         self._log_path = log_path
-        self.url = self.wait_for_log(r"http://127\.0\.0\.1:\d+")[0]
+        listening = self.wait_for_log(r"http://(127\.0\.0\.\d+):(\d+)\s")
+        self.address = listening[1], int(listening[2])
+        self.url = listening[0].strip()
         self.ws_url = self.url.replace("http", "ws")
-        self.address = ("127.0.0.1", int(self.url.rpartition(":")[2]))
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(
             base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False

@@ -47,6 +47,8 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+        if not self.pipeline:  # a large body leaves reading paused, which would hide a disconnect
+            self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()

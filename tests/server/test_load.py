@@ -36,7 +36,14 @@ def test_past_capacity_newcomers_get_503_and_listeners_go_on(small_server):
 
 
 @pytest.mark.parametrize(
-    "delivery", [{}, {"stream": False}, {"stream_format": "sse"}, {"response_format": "mp3"}]
+    "delivery",
+    [
+        {},
+        {"stream": False},
+        {"stream": False, "large": "x" * 70_000},
+        {"stream_format": "sse"},
+        {"response_format": "mp3"},
+    ],
 )
 def test_leaving_cancels_a_running_request(small_server, delivery):
     cancelled = small_server.metric("requests_total", outcome="cancelled")
