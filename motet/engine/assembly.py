@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -17,6 +17,7 @@ from motet.engine.settings import Dtype, Settings
 from motet.engine.stream import Format
 from motet.engine.vocoder import Vocoder
 from motet.errors import StartupError
+from motet.kernels.linear_packed import PackedLinear
 from motet.kernels.suite import Kernels
 from motet.kv_cache.pages import Pages
 from motet.kv_cache.pool import PagePool
@@ -67,7 +68,9 @@ def placements(settings: Settings) -> tuple[Placement, Placement]:
     elif settings.quantize == "int8":
         from motet.kernels.linear_int8 import Int8Linear
 
-        kernels = replace(kernels, linear=Int8Linear)
+        kernels = Kernels(linear=Int8Linear)
+    elif name == "cpu":
+        kernels = codec_kernels = Kernels(packs=PackedLinear.available())
 
     def dtype(choice: Dtype, auto: torch.dtype) -> torch.dtype:
         return {"auto": auto, "bfloat16": torch.bfloat16, "float32": torch.float32}[choice]

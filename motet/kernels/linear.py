@@ -32,9 +32,7 @@ class Linear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`x` is [rows, in], and may be a slice of rows."""
-        if self.rms_eps is not None:
-            x = F.rms_norm(x, x.shape[1:], eps=self.rms_eps)
-        y = self.multiply(x)
+        y = self.multiply(x if self.rms_eps is None else self.normalise(x))
         match self.activation:
             case "silu":
                 y = F.silu(y)
@@ -46,6 +44,9 @@ class Linear:
         if residual is not None:
             y = y + residual
         return y.float() if self.wide else y
+
+    def normalise(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[1:], eps=self.rms_eps)
 
     def multiply(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)

@@ -22,5 +22,7 @@ class Kernels:
     sampler: type[Sampler] = Sampler
     page_size: int = 8
     """Small, so that the eight or nine rows that open every Qwen prompt fill a shared page."""
+    packs: bool = False
+    """A float32 `PackedLinear` stands in for `linear` wherever it holds the weights exactly."""
     graphable: bool = False
     """No operation reads the device or depends on the batch's contents for its launch."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from motet.kernels.linear import Activation, Linear
+from motet.kernels.linear_packed import PackedLinear
 from motet.kernels.suite import Kernels
 
 
@@ -20,10 +21,16 @@ class Placement:
         weight: Tensor,
         bias: Tensor | None = None,
         *,
+        norm: Tensor | None = None,
         rms_eps: float | None = None,
         activation: Activation | None = None,
         wide: bool = False,
     ) -> Linear:
+        """`norm` is the weight of the RMS norm that `rms_eps` asks for."""
+        if self.kernels.packs and self.dtype == torch.float32 and PackedLinear.holds(weight):
+            return PackedLinear(weight, bias, norm, rms_eps=rms_eps, activation=activation)
+        if norm is not None:
+            weight = weight * norm
         return self.kernels.linear(
             weight.to(self.dtype).contiguous(),
             None if bias is None else bias.to(self.dtype),

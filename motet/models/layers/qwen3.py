@@ -70,10 +70,12 @@ class Layer:
 
         first = w.take("input_layernorm.weight", c.hidden)
         second = w.take("post_attention_layernorm.weight", c.hidden)
-        self.qkv = on.linear(torch.cat(qkv) * first, rms_eps=c.eps)
+        self.qkv = on.linear(torch.cat(qkv), norm=first, rms_eps=c.eps)
         self.attend = on.kernels.attention(c.heads, c.kv_heads, rope, norm=norm, window=c.window)
         self.out = on.linear(out)
-        self.gate_up = on.linear(torch.cat(gate_up) * second, rms_eps=c.eps, activation="swiglu")
+        self.gate_up = on.linear(
+            torch.cat(gate_up), norm=second, rms_eps=c.eps, activation="swiglu"
+        )
         self.down = on.linear(down)
 
     def __call__(self, x: Tensor, rows: Rows, cache: Tensor) -> Tensor:

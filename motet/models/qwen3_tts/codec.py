@@ -76,8 +76,9 @@ class QwenCodec(Codec):
         ring = config.page_shape(window + MAX_CHUNK)  # a chunk is written before it is read
         self.rings = [self.layout.reserve(*ring) for _ in range(config.layers)]
         self.leave = on.linear(
-            t.take("output_proj.weight", width, hidden) * self.transformer.norm_weight,
+            t.take("output_proj.weight", width, hidden),
             t.take("output_proj.bias", width),
+            norm=self.transformer.norm_weight,
             rms_eps=config.eps,
         )
 

@@ -35,7 +35,7 @@ class Predictor:
             for i in range(len(tables) - 1)
         )
         norm = self.decoder.norm_weight
-        self.heads = [on.linear(head * norm, rms_eps=c.eps, wide=True) for head in heads]
+        self.heads = [on.linear(head, norm=norm, rms_eps=c.eps, wide=True) for head in heads]
         self._passes: dict[int, list[Rows]] = {}
 
     def __call__(self, hidden: Tensor, codes: Tensor, draws: Draws) -> None:
