@@ -16,7 +16,7 @@ from motet.speech.events import (
     SentenceStart,
 )
 from motet.speech.lineup import Lineup
-from motet.speech.options import MAX_INPUT, check_text
+from motet.speech.options import MAX_INPUT, check_text, invalid
 from motet.speech.plan import Plan
 from motet.speech.sentence import Sentence, draw_seed
 from motet.speech.splitter import Granularity
@@ -136,7 +136,7 @@ class Utterance:
                     yield SentenceEnd(index, head.reason)
                     index += 1
                 elif index == 0 or head.reason != "length":
-                    raise RequestError("generation_failed", "The model gave no audio.")
+                    raise self._no_audio(head)
             if self._whole is not None and not lineup.started:
                 lineup.first_text_at = time.monotonic()
                 silence = bytes(2 * round(NOTHING_SECONDS * self._plan.card.sample_rate))
@@ -160,6 +160,12 @@ class Utterance:
         if isinstance(head, RequestError):
             raise head
         return head
+
+    def _no_audio(self, sentence: Sentence) -> RequestError:
+        enough = self._plan.card.extra_steps + 1
+        if sentence.reason == "length" and sentence.job.max_steps < enough:
+            return invalid("max_new_tokens", f"this model may need {enough} for its first sound")
+        return RequestError("generation_failed", "The model gave no audio.")
 
     def _add(self, text: str, field: str) -> None:
         check_text(text, field)

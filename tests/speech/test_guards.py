@@ -108,6 +108,16 @@ async def test_no_audio_at_all_is_a_failure(fields):
     assert failure.value.code == "generation_failed"
 
 
+async def test_too_few_steps_for_a_first_frame_are_the_caller_s_mistake():
+    speaker = scripted(None, model=MOSS)
+    heard = Heard(speaker.speak(await plan_for(speaker, max_new_tokens=3), "Hello."))
+    await settle()
+    speaker.engine.finish(0, frames=0, reason="length")
+    with pytest.raises(RequestError) as refusal:
+        await heard.task
+    assert (refusal.value.code, refusal.value.param) == ("invalid_value", "max_new_tokens")
+
+
 @pytest.mark.parametrize("lead", [0, 0.01, 0.08, 0.16, 0.17, 0.7])
 async def test_the_lead_in_is_trimmed_and_a_soft_first_consonant_kept(lead):
     word = take(tone(0.02, dbfs=-55, hertz=5000), tone(0.04, dbfs=-45, hertz=5000), tone(0.5))

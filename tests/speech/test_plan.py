@@ -9,6 +9,7 @@ from motet.errors import RequestError
 from motet.models.prompt import Draw
 from motet.speech import clips
 from motet.speech.clip_cache import ClipCache
+from motet.speech.languages import _NAMES
 from motet.speech.options import SpeechRequest
 from tests.speech.scripted import (
     BASE,
@@ -20,6 +21,7 @@ from tests.speech.scripted import (
     SMALL,
     hear,
     plan_for,
+    prompter,
     scripted,
     settle,
     tone,
@@ -78,6 +80,12 @@ async def test_neutral_values_always_pass(model):
 async def test_a_language_has_many_spellings(spelling):
     plan = await plan_for(scripted(), language=spelling, task_type="customvoice")
     assert plan.script.language == "english"
+
+
+async def test_every_language_of_every_family_has_a_code():
+    assert {*prompter(MOSS).card.languages, *prompter(CUSTOM).card.languages} <= {*_NAMES.values()}
+    plan = await plan_for(scripted(model=MOSS), language="Persian (Farsi)")
+    assert plan.script.language == "persian"
 
 
 async def test_sampling_fields_reach_their_stage_and_greedy_reaches_both():
