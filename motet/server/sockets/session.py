@@ -65,8 +65,8 @@ class Session(ABC, Generic[W]):
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None: ...
 
     async def serve(self) -> None:
+        await self._websocket.accept()
         try:
-            await self._websocket.accept()
             async with self._tasks:
                 self.spawn(self.line.receive())
                 self.spawn(self.line.transmit())

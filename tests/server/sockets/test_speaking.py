@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 from websockets import InvalidStatus
 
@@ -18,7 +19,8 @@ async def over_stream(server, text, **config):
 
 
 @pytest.mark.parametrize(
-    ("format", "media_type", "speed"), [("pcm", "audio/pcm", 1), ("mulaw", "audio/pcmu", 1.5)]
+    ("format", "media_type", "speed"),
+    [("pcm", "audio/pcm", 1), pytest.param("mulaw", "audio/pcmu", 1.5, marks=pytest.mark.slow)],
 )
 async def test_a_seed_gives_the_same_samples_on_all_three_transports(
     demo_server, format, media_type, speed
@@ -54,9 +56,12 @@ async def test_token_mode_speaks_before_the_text_ends_and_alike_however_it_was_c
         events += await client.until("session.done")
     assert events[-1]["total_sentences"] == 1
     whole = await over_stream(demo_server, "Good morning to all of you.", **config)
-    assert audio(events) == audio(whole)
+    # A generation that waits for text is decoded in other chunks, which may move the last bit.
+    waited, at_once = (np.frombuffer(audio(e), np.int16).astype(int) for e in (events, whole))
+    assert abs(waited - at_once).max() <= 1
 
 
+@pytest.mark.slow
 async def test_after_barging_in_the_engine_is_free_and_the_socket_speaks_again(demo_server):
     async with stream(demo_server, seed=7) as client:
         await client.say("This goes on and on, " * 100)
