@@ -14,6 +14,9 @@ export async function call(path, options = {}) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
+  if (body?.error?.code === "voice_required") {
+    throw new Error("This model speaks only in cloned voices. Choose “New voice” to make one.");
+  }
   const message = body?.error?.message ?? `The server answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
