@@ -122,7 +122,8 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
         with compile_ahead():  # on all cores, where warm-up would compile one kernel at a time
             runner.rehearse()
             vocoder.rehearse()
-    costs = Costs(runner.warm_up(), vocoder.warm_up())
+    step, buckets = runner.warm_up()
+    costs = Costs(step, vocoder.warm_up(), buckets)
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
 

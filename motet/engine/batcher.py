@@ -13,7 +13,7 @@ from motet.engine.scheduler import Plan, Scheduler
 from motet.engine.stream import Stream
 from motet.engine.vocoder import Vocoder
 
-LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 4e-4, 8e-6
+LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
 """Host time to plan and launch a step, with a margin."""
 
 
@@ -49,6 +49,7 @@ class Batcher:
         self._step_count = 0
         self._recent_steps: list[tuple[int, float]] = []
         self._frames_came = False
+        self._opening = False
 
     @property
     def busy(self) -> bool:
@@ -84,12 +85,15 @@ class Batcher:
     def advance(self) -> None:
         """Launch the next step, as late as keeps the device busy, so that newcomers catch it."""
         now = self.clock()
+        if self._opening and self.busy:
+            return
         if self.steps:
             running = self.steps[0]
             lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.plan.rows
             if len(self.steps) > 1 or now < running.started + running.least_seconds - lead:
                 return
         plan = self.scheduler.schedule(now)
+        self._opening = plan.opens
         self.runner.prepare(plan)
         if plan.rows:
             self.steps.append(Step(plan, *self.runner.launch(plan), started=now))

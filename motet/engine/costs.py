@@ -1,6 +1,7 @@
 """How long work takes on this machine: measured at warm-up, and corrected by every step."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
 from typing import Self
 
 
@@ -27,6 +28,8 @@ class Line:
 class Costs:
     step: Line
     codec: Line
+    buckets: list[tuple[int, float]] = field(default_factory=list)
+    """Rows and seconds, in order, where a step is padded to one of a few sizes."""
     drift: float = 1.0
     """How much slower than at warm-up work now is: long contexts, or a busy machine."""
 
@@ -35,6 +38,14 @@ class Costs:
 
     def rows_within(self, seconds: float) -> int:
         return self.step.within(seconds / self.drift)
+
+    def best_rows(self, rows: int) -> int:
+        """`rows`, or the bucket below if that makes more of them a second."""
+        index = bisect_left(self.buckets, (rows,))
+        if not 0 < index < len(self.buckets):
+            return rows
+        (fewer, shorter), (_, seconds) = self.buckets[index - 1 : index + 1]
+        return fewer if fewer / shorter > rows / seconds else rows
 
     def frames_within(self, seconds: float) -> int:
         return self.codec.within(seconds / self.drift)

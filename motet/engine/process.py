@@ -1,66 +1,21 @@
 """The engine's process: it owns the device, and lives exactly as long as its socket."""
 
 import gc
-import os
 import signal
 import socket
 import sys
 import time
-from contextlib import suppress
-from queue import Empty, SimpleQueue
-from threading import Thread
 from typing import TYPE_CHECKING, Any
 
-from motet.engine import wire
-from motet.engine.messages import Cancel, Encode, Event, Fatal
+from motet.engine.link import Link
+from motet.engine.messages import Cancel, Encode, Fatal
 from motet.errors import StartupError
 
 if TYPE_CHECKING:
     from motet.engine.batcher import Batcher
     from motet.engine.clips import ClipWorker
 
-POLL_SECONDS = 2e-5
-"""Between looks at a GPU that has work."""
 REPORT_SECONDS = 0.1
-
-
-class Link:
-    """A thread for each direction, so that the loop never waits for the front end."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.inbox: SimpleQueue[Any] = SimpleQueue()
-        self._outbox: SimpleQueue[bytes] = SimpleQueue()
-        self._connection = connection
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
-        self.reader = Thread(target=self._read, daemon=True)
-        self.reader.start()
-        Thread(target=self._write, daemon=True).start()
-
-    def send(self, events: list[Event]) -> None:
-        self._outbox.put(wire.pack(events))
-
-    def wake(self) -> None:
-        self.inbox.put(None)
-
-    def receive(self, timeout: float | None) -> list[Any]:
-        messages = []
-        with suppress(Empty):
-            messages.append(self.inbox.get(timeout=timeout))
-        messages += (self.inbox.get() for _ in range(self.inbox.qsize()))
-        return [message for message in messages if message is not None]
-
-    def _read(self) -> None:
-        unpacker = wire.Unpacker()
-        with suppress(ConnectionError):
-            while data := self._connection.recv(1 << 16):
-                for message in unpacker.feed(data):
-                    self.inbox.put(message)
-        os._exit(0)  # the front end is gone, however that happened: let go of the device
-
-    def _write(self) -> None:
-        with suppress(ConnectionError):
-            while True:
-                self._connection.sendall(self._outbox.get())
 
 
 def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
@@ -89,7 +44,7 @@ def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
             link.send([batcher.stats()])
             reported = now
         if batcher.events or (batcher.busy and batcher.runner.lane.padded):
-            timeout = POLL_SECONDS
+            timeout = 0  # a sleep, however short, would add to every first audio
         else:
             timeout = None if idle else REPORT_SECONDS
 
@@ -105,7 +60,10 @@ def main() -> None:
     from motet.engine.assembly import assemble
     from motet.engine.clips import ClipWorker
 
-    settings, source = link.inbox.get(), link.inbox.get()
+    setup: list[Any] = []
+    while len(setup) < 2:
+        setup += link.receive(None)
+    settings, source = setup
     with torch.inference_mode():
         try:
             built, clips = assemble(settings, source, link.wake), None
@@ -114,7 +72,7 @@ def main() -> None:
                 clips.warm_up(built.card.sample_rate)
         except (StartupError, MemoryError, RuntimeError) as error:
             link.send([Fatal(_explain(error, source.name))])
-            link.reader.join()
+            link.watcher.join()
             return
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream

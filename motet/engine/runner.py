@@ -42,7 +42,7 @@ class Runner:
         self.seconds: dict[StepShape, float] = {}
         """Of each prepared shape, with the device to itself."""
         self.lane: Lane[StepShape] = (
-            GraphLane(self._step, device, priority=-1)
+            GraphLane(self._step, device, priority=0)
             if graphs
             else Lane(self._step, device, Inline(), wake)
         )
@@ -52,14 +52,19 @@ class Runner:
         for shape in self._shapes:
             self.lane.rehearse(shape, self._pack(Plan(), shape))
 
-    def warm_up(self) -> Line:
+    def warm_up(self) -> tuple[Line, list[tuple[int, float]]]:
+        """Gives `Costs.step` and `Costs.buckets`."""
         many = self.slots.spare if self.lane.padded else min(self.slots.spare, 8)
         one, full = StepShape(1, 1, False), StepShape(many, many, False)
         for shape in reversed(self._shapes or [one, full]):
             self.seconds[shape] = self.lane.prepare(shape, self._pack(Plan(), shape))
         if self.lane.launch(one, self._pack(Plan(), one)).result()[0, -1]:
             raise StartupError("The model's output is not finite. Try --dtype float32.")
-        return Line.through(self.seconds[one], self.seconds[full], many)
+        sizes = sorted({shape.rows for shape in self._shapes})
+        self._shapes.sort(key=self.seconds.__getitem__)  # a larger one is sometimes quicker
+        fastest = (self._fit(StepShape(rows, min(rows, many), False)) for rows in sizes)
+        steps = [(rows, self.seconds[shape]) for rows, shape in zip(sizes, fastest, strict=True)]
+        return Line.through(self.seconds[one], self.seconds[full], many), steps
 
     def prepare(self, plan: Plan) -> None:
         """Write what the plan's newcomers need: a slot's record, and shared pages in its table."""
@@ -73,24 +78,22 @@ class Runner:
 
     def launch(self, plan: Plan) -> tuple[Pending, float]:
         """The result has a row for each of `plan.drawing`. Also gives the least time it takes."""
-        need = StepShape(plan.rows, max(1, len(plan.drawing)), bool(plan.filling))
-        fits = (
-            shape
-            for shape in self._shapes
-            if shape.rows >= need.rows
-            and shape.drawing >= need.drawing
-            and shape.filling >= need.filling
-        )
-        shape = next(fits, need)
+        shape = self._fit(StepShape(plan.rows, max(1, len(plan.drawing)), bool(plan.filling)))
         return self.lane.launch(shape, self._pack(plan, shape)), self.seconds.get(shape, 0.0)
 
+    def _fit(self, need: StepShape) -> StepShape:
+        rows, drawing, filling = need
+        fits = (s for s in self._shapes if s[0] >= rows and s[1] >= drawing and s[2] >= filling)
+        return next(fits, need)
+
     def _captured_shapes(self) -> list[StepShape]:
-        """Cheapest first. A prompt's rows ride in the step, so that joining costs no extra pass."""
+        """A prompt's rows ride in the step, so that joining costs no extra pass."""
         slots, sizes = self.slots.spare, buckets(self.max_rows)
-        shapes = {StepShape(size, size, False) for size in buckets(slots)}
-        for rows in (size for size in sizes if size >= 4):
+        shapes = {StepShape(size, size, False) for size in buckets(min(slots, 64))}
+        shapes.add(StepShape(slots, slots, False))
+        for rows in sizes[1:]:
             half = min(size for size in sizes if 2 * size >= rows)
-            choices = (16, half, rows) if rows > 64 else (rows,)
+            choices = [rows, *[1] * (rows <= 192), *[half] * (rows >= 128)]
             shapes |= {StepShape(rows, min(drawing, slots), True) for drawing in choices}
         return sorted(shapes)
 

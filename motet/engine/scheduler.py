@@ -16,10 +16,8 @@ PATIENCE_SECONDS = 2.0
 """A whole-file request that has not run for this long is as urgent as a dry listener."""
 LOAD = 0.8
 """The share of real time that may be promised to listeners."""
-SMALL_STEP = 32
-"""Rows in a step that hurries a newcomer."""
-SMALL_STEP_SHARE, SMALL_STEP_BURST = 0.1, 64
-"""Small steps waste the device, so each full step earns only a part of one."""
+EXPRESS_SHARE, EXPRESS_BURST_SECONDS = 0.2, 0.5
+"""Newcomers get steps of their own only while that would take no more of the device than this."""
 
 
 @dataclass
@@ -34,6 +32,8 @@ class Plan:
     """Streams that were given so many pages from the prefix cache."""
     joined: list[Stream] = field(default_factory=list)
     rows: int = 0
+    opens: bool = False
+    """It brings an express stream's first sound, whose decoding should have the device next."""
 
 
 class Scheduler:
@@ -46,7 +46,7 @@ class Scheduler:
         self.running: list[Stream] = []
         self.preemptions = 0
         self.cached_positions = 0
-        self._small_steps = float(SMALL_STEP_BURST)
+        self._express_paid_at = 0.0
 
     def add(self, stream: Stream) -> None:
         prompt = stream.job.prompt
@@ -81,9 +81,10 @@ class Scheduler:
         self._admit(now, plan)
         queue = [(self._due(s, now), s) for s in self.running if s.runnable]
         queue.sort(key=itemgetter(0))
+        express = any(stream.express for _, stream in queue)
         room = self._room(queue, now)
         for index, (due, stream) in enumerate(queue):
-            if plan.rows == self.max_rows:
+            if plan.rows == self.max_rows or (express and plan.rows and due > now + URGENT_SECONDS):
                 break
             # A listener who is about to run dry gets one row even in a step that is full.
             free = max(room - plan.rows, due < now + URGENT_SECONDS)
@@ -110,23 +111,25 @@ class Scheduler:
         if deadline is None:
             return now + URGENT_SECONDS
         if stream.frames <= stream.quiet_frames:  # a later segment, with its ramp-in ahead of it
-            steps = stream.format.extra_steps + stream.format.flush_frames
-            return deadline - steps * self.costs.step(len(self.running))
+            return deadline - stream.format.opening_steps * self.costs.step(len(self.running))
         return deadline
 
     def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
         """Rows in this step: few enough that it ends well before the first deadline."""
-        paced = [s for _, s in queue if s.job.paced]
-        if not paced:
-            return self.max_rows
-        slack = min(s.slack(s.frames, now) for s in paced)
-        room = min(self.costs.rows_within(slack / 3), self.max_rows)
-        slow = self.costs.step(len(queue)) > 2 * self.costs.step(SMALL_STEP)
-        if slow and self._small_steps >= 1 and any(s.starts_at is None for s in paced):
-            self._small_steps -= 1
-            return min(room, SMALL_STEP)
-        self._small_steps = min(self._small_steps + SMALL_STEP_SHARE, SMALL_STEP_BURST)
-        return room
+        slack = min((s.slack(s.frames, now) for _, s in queue if s.job.paced), default=None)
+        most = self.max_rows if slack is None else self.costs.rows_within(slack / 3)
+        most = min(most, self.max_rows)
+        wanted = [(due, s.prompt_length + s.launched - s.filled) for due, s in queue]
+        urgent = sum(rows for due, rows in wanted if due <= now + URGENT_SECONDS)
+        best = self.costs.best_rows(min(sum(rows for _, rows in wanted), most))
+        return min(max(best, urgent), most)
+
+    def _affords_express(self, stream: Stream, now: float) -> bool:
+        """Every newcomer is charged, served so or not. Under heavy load, then, none is."""
+        seconds = stream.format.opening_steps * self.costs.step(1)
+        owed = max(0, self._express_paid_at - now) * EXPRESS_SHARE
+        self._express_paid_at = now + min(owed + seconds, 2 * EXPRESS_BURST_SECONDS) / EXPRESS_SHARE
+        return owed < EXPRESS_BURST_SECONDS
 
     def _admit(self, now: float, plan: Plan) -> None:
         if not self.waiting or any(not s.pages and s.runnable for s in self.running):
@@ -140,6 +143,8 @@ class Scheduler:
             if not self._find_pages(stream, [], plan):
                 break
             load += more
+            listens = stream.job.paced and stream.starts_at is None
+            stream.express = listens and self._affords_express(stream, now)
             stream.slot = self.free_slots.pop()
             stream.admitted_at = stream.served_at = now
             self.running.append(self.waiting.popleft())
@@ -199,5 +204,7 @@ class Scheduler:
         if draws:
             plan.drawing.append((stream, stream.launched))
             stream.launched += 1
+            if stream.express and stream.launched == stream.format.opening_steps:
+                stream.express, plan.opens = False, True
         stream.filled = end
         plan.rows += end - start

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -25,13 +26,18 @@ class Format:
     extra_steps: int = 0
     """See `Card.extra_steps`."""
 
-    @property
+    @cached_property
     def frame_seconds(self) -> float:
         return self.hop / self.sample_rate
 
-    @property
+    @cached_property
     def flush_frames(self) -> int:
         return math.ceil(self.lag / self.hop)
+
+    @cached_property
+    def opening_steps(self) -> int:
+        """Until a stream is heard. That takes two frames, since voices open with a silent one."""
+        return self.extra_steps + self.flush_frames + 2
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +61,8 @@ class Stream:
     admitted_at: float = 0.0
     served_at: float = 0.0
     paused: bool = False
+    express: bool = False
+    """Until it is heard, streams with audio in hand sit out, so that its steps are short."""
     ending: Literal["stop", "length"] | None = None
     """Set when the model's part is over."""
     gone: bool = False

@@ -45,11 +45,11 @@ class Vocoder:
         self._primed: OrderedDict[bytes, int] = OrderedDict()
         self._pending: Pending | None = None
         self.lane: Lane[int] = (
-            GraphLane(self._decode, device, priority=0)
+            GraphLane(self._decode, device, priority=-1)
             if graphs
             else Lane(self._decode, device, side_thread(device), wake)
         )
-        self._sizes = buckets(min(256, slots * MAX_CHUNK) if graphs else 2 * MAX_CHUNK)
+        self._sizes = buckets(max(64, slots) if graphs else 2 * MAX_CHUNK)
         # Chunks that grow by a half keep a lone listener fed at a real-time factor of up to 0.67,
         # and by a quarter up to 0.8.
         self._growth = 2 if graphs else 4

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from motet.engine import messages as m
-from motet.engine.scheduler import QUEUE_SECONDS, SMALL_STEP
+from motet.engine.scheduler import QUEUE_SECONDS
 from tests.engine.simulation import GPU, SLOW, World, job
 
 
@@ -70,18 +70,31 @@ def test_past_capacity_listeners_keep_their_pace_and_the_rest_are_refused(seed):
     assert world.first_audio[id] < 0.03
 
 
-def test_a_newcomer_gets_a_small_step_ahead_of_a_large_batch():
+def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
     world = World(GPU, slots=512, pages=40_000, checked=False)
-    for i in range(500):
-        world.submit(job([i], 60, paced=False))
+    for i in range(300):
+        world.submit(job([i], 1000, paced=False))
     world.run(0.1)
-    stream = world.batcher.streams[world.submit(job([7] * 10, 20))]
-    while not stream.launched:
-        world.run(world.tick)
-    assert world.batcher.steps[-1].plan.rows == SMALL_STEP
-    world.batcher.stats()
-    world.run(0.2)
-    assert world.batcher.stats().recent_steps[-1][0] > 400
+
+    def steps_with_a_newcomer_every(seconds):
+        world.batcher.stats()
+        for _ in range(round(1.5 / seconds)):
+            world.submit(job([7] * 3, 8))
+            world.run(seconds)
+        return [rows for rows, _ in world.batcher.stats().recent_steps]
+
+    rare = steps_with_a_newcomer_every(0.5)
+    assert [rows for rows in rare if rows < 300] == [3, 1] * 3
+    assert min(steps_with_a_newcomer_every(0.005)[-20:]) >= 300
+
+
+def test_rows_that_would_spill_into_a_slower_bucket_wait_for_the_next_step():
+    world = World(GPU, slots=16, pages=1000, checked=False)
+    world.scheduler.costs.buckets = [(8, 0.003), (16, 0.005)]
+    for i in range(9):
+        world.submit(job([i], 40, paced=False))
+    world.finish(within=1)
+    assert max(rows for rows, _ in world.batcher.stats().recent_steps) == 8
 
 
 def test_whole_files_take_what_is_left_and_still_finish():
