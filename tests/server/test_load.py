@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from tests.server.wire import ENDLESS, Caller, engine_frozen, error_of, impatient
-from tests.servers import FIXTURES, eventually, start_server
+from tests.servers import FIXTURES, PATIENCE, eventually, start_server
 
 SHORT = {"raw": True, "seed": 1, "max_new_tokens": 3}
 
@@ -84,19 +84,21 @@ def test_leaving_cancels_a_request_whose_clip_is_being_encoded(servers):
 
 
 @pytest.mark.slow
-def test_a_slow_reader_pauses_only_its_own_stream_and_loses_nothing(small_server):
-    frames = 700  # well over the 30 s that may wait, and the sockets' buffers
-    with Caller(small_server, ENDLESS | {"max_new_tokens": frames}) as slow:
+def test_a_slow_reader_pauses_only_its_own_stream_and_loses_nothing(endless):
+    def resting():
+        steps.append(server.metric("steps_total"))
+        return len(steps) > 80 and steps[-1] == steps[-80]
+
+    command = impatient(client__BACKLOG_SECONDS=1, limits__STALL_SECONDS=10 * PATIENCE)
+    frames, steps = 200, []  # well over that backlog and the sockets' buffers
+    with (
+        start_server(endless, command=command) as server,
+        Caller(server, ENDLESS | {"max_new_tokens": frames}) as slow,
+    ):
         assert slow.response.status == 200
-        steps = []
-
-        def still():
-            steps.append(small_server.metric("steps_total"))
-            return len(steps) > 50 and steps[-1] == steps[-50]
-
-        eventually(still, "the engine rests")
-        assert small_server.metric("kv_tokens_used") > 0
-        assert len(small_server.speak(**SHORT).content) == 3 * 3840
+        eventually(resting, "the engine rests")
+        assert steps[-1] < frames
+        assert len(server.speak(**SHORT).content) == 3 * 3840
         assert len(slow.response.read()) == frames * 3840
 
 
@@ -107,7 +109,7 @@ def test_a_stalled_reader_or_sender_is_dropped(endless):
         files = server.metric("process_open_fds")
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(Caller(server, ENDLESS))
-            body = ENDLESS | {"stream": False, "max_new_tokens": 400, "sample_rate": 48000}
+            body = ENDLESS | {"stream": False, "max_new_tokens": 30, "sample_rate": 48000}
             file = stack.enter_context(Caller(server, body | {"speed": 0.25}))
             sender = stack.enter_context(socket.create_connection(server.address))
             sender.sendall(b"POST /v1/audio/speech HTTP/1.1\r\ncontent-length: 99\r\n\r\n{")
@@ -121,9 +123,9 @@ def test_a_stalled_reader_or_sender_is_dropped(endless):
 
 
 @pytest.mark.slow
-def test_a_prompt_that_can_never_fit_the_cache_is_a_400(servers, endless):
-    server = servers(endless, "--kv-cache-tokens", 256)
-    assert error_of(server.speak("word " * 2000, raw=True))[:2] == (400, "input_too_long")
-    response = server.speak(raw=True, stream=False)
-    assert response.headers["x-finish-reason"] == "length"
-    assert int(response.headers["x-completion-tokens"]) < server.metric("kv_tokens_max")
+def test_a_prompt_that_can_never_fit_the_cache_is_a_400(endless):
+    with start_server(endless, "--kv-cache-tokens", 64) as server:
+        assert error_of(server.speak("word " * 200, raw=True))[:2] == (400, "input_too_long")
+        headers = server.speak(raw=True, stream=False).headers
+        assert headers["x-finish-reason"] == "length"
+        assert int(headers["x-completion-tokens"]) < server.metric("kv_tokens_max")

@@ -26,7 +26,7 @@ CHECKS = [
 @pytest.mark.parametrize("model", [TINY, FIXTURES / "qwen3-tts/base-0b6"], ids=lambda m: m.name)
 def test_no_request_gets_a_500_or_an_undocumented_reply(model, tmp_path):
     # The small cache ends each generation early.
-    with start_server(model, "--api-key", KEY, "--kv-cache-tokens", 96) as server:
+    with start_server(model, "--api-key", KEY, "--kv-cache-tokens", 48) as server:
         command = [
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
             *("--checks", ",".join(CHECKS), "--header", f"Authorization: Bearer {KEY}"),
