@@ -122,12 +122,15 @@ class Stream:
         return self.starts_at + max(0, frames - self.quiet_frames) * self.pace
 
     def slack(self, frames: int, now: float) -> float:
-        """How long the frame after so many may take, without leaving a gap."""
+        """The time in hand after so many frames, by which work is cut to size.
+
+        It is never less than a frame's: smaller work would cost all streams more than it gave to
+        this one, which may only be late because its silent lead-in was trimmed.
+        """
         deadline = self.deadline(frames)
-        if deadline is not None:
-            return deadline - now
-        # Playback begins with the first frame, so the second must follow within a frame's time.
-        return self.pace if self.launched else UNHURRIED_SECONDS
+        if deadline is None:
+            return self.pace if self.launched else UNHURRIED_SECONDS
+        return max(deadline - now, self.pace)
 
     def fed_id(self, step: int) -> int:
         """Column 0 of the row that `step` takes in."""

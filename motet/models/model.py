@@ -65,7 +65,9 @@ class Model(ABC):
         """Fill in a new request's record, which starts as zeros. A family adds its own fields."""
         record["seed"] = sampling.seed
         for name, draw in (("main", sampling.main), ("secondary", sampling.secondary)):
-            record[name] = draw.temperature, draw.top_k, draw.top_p, draw.repetition_penalty
+            # Bounded so that float32 turns none of them into zero, or into too large an integer.
+            top_p, penalty = max(draw.top_p, 1e-6), max(draw.repetition_penalty, 1e-6)
+            record[name] = draw.temperature, min(draw.top_k, 1 << 24), top_p, penalty
 
     @abstractmethod
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:

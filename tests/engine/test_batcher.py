@@ -34,6 +34,15 @@ def test_draws_depend_on_the_seed_and_not_on_slot_neighbours_or_preemption(case)
     assert not any(np.array_equal(n.end.codes, alone.end.codes) for n in neighbours)
 
 
+def test_extreme_settings_mean_what_they_say():
+    case = BY_NAME["qwen3-tts/dialect-auto"]
+    rig = rig_for(case.checkpoint)
+    draws = [Draw(0), Draw(1, top_p=1e-300), Draw(1), Draw(1, top_k=2**31 - 1)]
+    greedy, narrowest, free, widest = rig.run([sampled(rig.job(case), 1, draw) for draw in draws])
+    np.testing.assert_array_equal(narrowest.end.codes, greedy.end.codes)
+    np.testing.assert_array_equal(widest.end.codes, free.end.codes)
+
+
 def test_text_that_arrives_late_gives_the_same_audio():
     case = BY_NAME["qwen3-tts/custom-streaming-text-cut"]
     rig = rig_for(case.checkpoint)
