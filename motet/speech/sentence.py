@@ -101,16 +101,26 @@ class Sentence:
             for pcm in chunks:
                 yield pcm
         else:
-            sent = False
+            sent, sliver, began = False, b"", time.monotonic()
             async for pcm in self._attempt():
-                sent = True
+                if not sent and self._would_run_dry(pcm, time.monotonic() - began):
+                    sent, sliver = True, pcm
+                    continue
+                pcm, sent, sliver = sliver + pcm, True, b""
                 yield pcm
+            self._tail = sliver + self._tail
             if not sent and self._retry():
                 async for pcm in self._attempt():
                     yield pcm
             self.done = True
         if self._tail:
             yield self._tail
+
+    def _would_run_dry(self, first: bytes, waited: float) -> bool:
+        """Trimming may leave less than a frame, which a slow engine cannot follow up in time."""
+        card = self._plan.card
+        applies = not (self.job.starts_at or self.job.prompt.live or self._plan.options.raw)
+        return applies and len(first) < 2 * card.hop and waited > card.frame_seconds
 
     async def _gather(self, on_progress: Callable[[], None]) -> list[bytes] | RequestError:
         """A failure is returned, since nobody may be left to catch it."""
