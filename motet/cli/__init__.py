@@ -24,11 +24,6 @@ app.command()(bench_suite)
 app.command()(bench_checkpoint)
 
 
-@app.callback()
-def _motet() -> None:
-    pass
-
-
 def main() -> None:
     try:
         app(prog_name="motet")

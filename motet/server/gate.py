@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import random
 import re
+from collections.abc import Awaitable
 from typing import TypeAlias
 
 from starlette.responses import Response
@@ -51,12 +52,12 @@ class Gate:
         scope["state"]["request_id"] = id.decode()
         added = [(b"x-request-id", id)]
 
-        async def stamp(message: Message) -> None:
+        def stamp(message: Message) -> Awaitable[None]:
             if message["type"] in _STARTS:
                 message["headers"] = [*message.get("headers", ()), *added]
                 if "realtime" in scope.get("subprotocols", ()):
                     message["subprotocol"] = "realtime"
-            await send(message)
+            return send(message)
 
         app = self._app
         try:
@@ -113,8 +114,8 @@ async def _while_connected(app: ASGIApp, scope: Scope, receive: Receive, send: S
 
 
 def _offered_key(scope: Scope, headers: Headers) -> bytes:
-    protocol: str
-    for protocol in scope.get("subprotocols", ()):  # a browser cannot set a socket's headers
+    protocols: list[str] = scope.get("subprotocols", [])  # a browser cannot set a socket's headers
+    for protocol in protocols:
         if protocol.startswith(_KEY_SUBPROTOCOL):
             return protocol.removeprefix(_KEY_SUBPROTOCOL).encode("latin-1", "replace")
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")

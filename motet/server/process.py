@@ -78,10 +78,10 @@ async def _serve(service: Service, web: _WebServer, listener: socket.socket) -> 
             engine.cancel()
             await asyncio.wait([engine])
             os._exit(0)  # a download cannot be interrupted, and a usual exit would wait for it
-        if service.engine.state == "ready":
+        if service.engine.state == "ready" and signalled.done():
             await _drain(service, web, hurry)
-        if service.engine.state == "failed":
-            await engine
+        if service.engine.state == "failed" or engine.done():
+            await engine  # which raises the cause
     finally:
         web.should_exit = True
         await serving

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.goldens import CHECKPOINTS, DEMO
+from tests.goldens import CHECKPOINTS
 from tests.servers import TINY, start_server
 
 
@@ -54,12 +54,13 @@ def drawn(checkpoint):
     return body | {"top_k": 30, "top_p": 1}
 
 
-@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "buffered"])
+@pytest.mark.parametrize("stream", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_each_golden_matches_alone(checkpoint, server, stream):
     for case in checkpoint.cases:
         assert alike(samples(server, case.body | {"stream": stream}), case.pcm), case
 
 
+@pytest.mark.slow
 def test_the_goldens_match_side_by_side(checkpoint, server):
     cases = checkpoint.cases * 2
     bodies = [case.body | {"stream": i % 3 > 0} for i, case in enumerate(cases)]
@@ -79,10 +80,11 @@ def test_each_sampling_field_changes_the_sound(checkpoint, server, drawn):
     changes |= {field: value for field, value in optional.items() if field in supports}
     base, *changed = together(server, [drawn, *(drawn | {k: v} for k, v in changes.items())])
     assert [k for k, heard in zip(changes, changed, strict=True) if alike(heard, base)] == []
-    if checkpoint == DEMO:
+    if checkpoint.family == "qwen3-tts":
         assert changes.keys() >= optional.keys()
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_among_neighbours_and_no_seed_varies(server, drawn):
     alone = samples(server, drawn)
     unseeded = drawn | {"seed": None}
