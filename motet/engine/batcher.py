@@ -15,6 +15,8 @@ from motet.engine.vocoder import Vocoder
 
 LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
 """Host time to plan and launch a step, with a margin."""
+GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
+"""A codec call has a fixed cost, so frames gather for a while, unless each step brings plenty."""
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Batcher:
         self._recent_steps: list[tuple[int, float]] = []
         self._frames_came = False
         self._opening = False
+        self._gather_until = 0.0
 
     @property
     def busy(self) -> bool:
@@ -78,9 +81,10 @@ class Batcher:
             self._settle(self.steps.popleft())
         if self.vocoder.done():
             self._emit()
-        if self._frames_came and not self.vocoder.chunks:
-            self.vocoder.launch(self.scheduler.running, self.clock(), self.scheduler.costs)
-            self._frames_came = bool(self.vocoder.chunks)
+        now = self.clock()
+        gathering = self.steps and now < self._gather_until
+        if self._frames_came and not self.vocoder.chunks and not gathering:
+            self._decode(now)
 
     def advance(self) -> None:
         """Launch the next step, as late as keeps the device busy, so that newcomers catch it."""
@@ -155,6 +159,14 @@ class Batcher:
                 self.scheduler.drop_pages(stream)
                 if all(chunk.stream is not stream for chunk in self.vocoder.chunks):
                     self._finish_if_decoded(stream)
+
+    def _decode(self, now: float) -> None:
+        running = self.scheduler.running
+        self.vocoder.launch(running, now, self.scheduler.costs)
+        frames = sum(chunk.end - chunk.start for chunk in self.vocoder.chunks)
+        self._frames_came = frames > 0  # more may be due
+        if 0 < frames < self.vocoder.most and len(running) < self.vocoder.most / 4:
+            self._gather_until = now + min(GATHER_SECONDS_A_STREAM * len(running), GATHER_SECONDS)
 
     def _emit(self) -> None:
         now = self.clock()

@@ -10,6 +10,8 @@ from motet.kernels.rows import MAX_CHUNK
 
 HURRY_SECONDS = 0.2
 """With less audio than this in the listener's hands, a frame does not wait for company."""
+CUSHION_FRAMES = 3
+"""The first chunk on a loaded machine, where one frame might not last until the next is made."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +26,9 @@ def next_chunks(
 ) -> list[Chunk]:
     """Up to `most` frames, the nearest deadline first. The streams are advanced past them.
 
-    A chunk waits until it is a `growth`th of what was heard before it: one frame at first, and
-    MAX_CHUNK in the end. A stream that runs alone keeps to exactly that, whatever the clock says,
-    so that its rounding, and with it every sample, repeats.
+    Chunks start at one frame and double up to MAX_CHUNK, but a listener who is nearly dry gets
+    whatever exists. A stream that runs alone waits for a `growth`th of what it has heard, whatever
+    the clock says, so that its rounding, and with it every sample, repeats.
     """
     alone, due = len(streams) == 1, []
     round_seconds = 0 if alone else costs.round(len(streams))
@@ -40,10 +42,11 @@ def next_chunks(
         heard = start - stream.quiet_frames
         if start < stream.primer_frames:  # decoded apart, so that the state after it can be kept
             total = wanted = stream.primer_frames
-        elif heard <= 0:  # on a loaded machine, one frame in hand would not last until the next
-            wanted = stream.quiet_frames + (2 if round_seconds > stream.pace / 3 else 1)
+        elif heard <= 0:
+            loaded = round_seconds > stream.pace / 4
+            wanted = stream.quiet_frames + (CUSHION_FRAMES if loaded else 1)
         else:
-            wanted = start + max(1, heard // growth)
+            wanted = start + (max(1, heard // growth) if alone else heard)
         wanted = min(wanted, start + MAX_CHUNK)
         if total >= wanted or (hurried and heard > 0) or stream.ending or stream.stalled:
             end = min(total, wanted if alone else start + MAX_CHUNK)
@@ -57,7 +60,7 @@ def next_chunks(
         room = costs.frames_within(min(slacks) / 4)
     chunks, used = [], 0
     for deadline, stream, end in sorted(due, key=itemgetter(0)):
-        free = min(max(room - used, 2 * (deadline < now + HURRY_SECONDS)), most - used)
+        free = min(max(room - used, CUSHION_FRAMES * (deadline < now + HURRY_SECONDS)), most - used)
         if free == 0:
             break
         chunks.append(Chunk(stream, stream.decoded, min(end, stream.decoded + free)))

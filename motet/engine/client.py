@@ -53,7 +53,7 @@ class Engine:
         self._clips: dict[int, asyncio.Future[EncodedClip]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._process: asyncio.subprocess.Process | None = None
-        self._writer: asyncio.StreamWriter | None = None
+        self._writer: asyncio.Transport | None = None
         self._settled = asyncio.Event()  # ready, or failed before that
         self._failed = asyncio.Event()
         self._failure = ""
@@ -63,7 +63,9 @@ class Engine:
         """Find the checkpoint, load it and warm up. Raises `StartupError`."""
         try:
             ours, theirs = socket.socketpair()
-            reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+            self._writer, receiver = await asyncio.get_running_loop().create_unix_connection(
+                lambda: wire.Receiver(self._route), sock=ours
+            )
             with theirs:  # started first, so that it imports torch while the files are found
                 self._process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-m", "motet.engine.process", str(theirs.fileno())),
@@ -71,7 +73,7 @@ class Engine:
                     pass_fds=[theirs.fileno()],
                 )
             self._writer.write(wire.pack([self.settings]))
-            self._tasks.append(asyncio.create_task(self._receive(reader)))
+            self._tasks.append(asyncio.create_task(self._await_exit(receiver)))
             source = await asyncio.to_thread(
                 registry.find, self.settings.model, self.settings.codec
             )
@@ -149,21 +151,14 @@ class Engine:
             self._generations.pop(command.id, None)
         self._queue.put_nowait(command)
 
-    async def _transmit(self, writer: asyncio.StreamWriter) -> None:
+    async def _transmit(self, writer: asyncio.Transport) -> None:
         while True:
             commands = [await self._queue.get()]
             commands += (self._queue.get_nowait() for _ in range(self._queue.qsize()))
             writer.write(wire.pack(commands))
 
-    async def _receive(self, reader: asyncio.StreamReader) -> None:
-        unpacker = wire.Unpacker()
-        try:
-            while data := await reader.read(1 << 22):
-                self._silent_seconds = 0
-                for event in unpacker.feed(data):
-                    self._route(event)
-        except ConnectionError:
-            pass  # it died with commands unread, which is the same end
+    async def _await_exit(self, receiver: wire.Receiver) -> None:
+        await receiver.lost.wait()
         assert self._process
         status = await self._process.wait()
         hint = ", perhaps for lack of memory" if status == -9 else ""
@@ -180,7 +175,7 @@ class Engine:
             case Failed(id=id) if id in self._clips and not self._clips[id].done():
                 self._clips[id].set_exception(RequestError(event.code, event.message))
             case Stats():
-                self.stats = event
+                self.stats, self._silent_seconds = event, 0
                 self.on_stats(event)
             case Ready():
                 self.info = event

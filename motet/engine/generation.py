@@ -8,6 +8,9 @@ from typing import Self
 from motet.engine.messages import Audio, Cancel, Command, Failed, Feed, Finished, Pause, Retime
 from motet.errors import RequestError
 
+JOIN_BYTES = 1 << 16
+"""Waiting chunks are joined up to this size, so that a busy server catches up in fewer writes."""
+
 
 class Generation:
     """Iterate for chunks of PCM; `finished` is set when they end. A failure raises `RequestError`.
@@ -45,6 +48,8 @@ class Generation:
             await self._changed.wait()
         if self._chunks:
             pcm = self._chunks.popleft()
+            while self._chunks and len(pcm) < JOIN_BYTES:
+                pcm += self._chunks.popleft()
             self._count_backlog(-len(pcm))
             return pcm
         if self._failure:

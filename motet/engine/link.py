@@ -53,12 +53,12 @@ class Link:
             if self._bell in ready:
                 self._bell.recv(1 << 12)
             if self._connection in ready:
-                data = b""
+                size = 0
                 with suppress(ConnectionError):
-                    data = self._connection.recv(1 << 16)
-                if not data:
+                    size = self._connection.recv_into(self._unpacker.space())
+                if not size:
                     os._exit(0)
-                messages += self._unpacker.feed(data)
+                messages += self._unpacker.filled(size)
         return messages
 
     def _write_backlog(self) -> None:

@@ -49,7 +49,9 @@ class Vocoder:
             if graphs
             else Lane(self._decode, device, side_thread(device), wake)
         )
-        self._sizes = buckets(max(64, slots) if graphs else 2 * MAX_CHUNK)
+        self.most = max(64, slots) if graphs else 2 * MAX_CHUNK
+        """Frames in one call."""
+        self._sizes = buckets(self.most)
         # Chunks that grow by a half keep a lone listener fed at a real-time factor of up to 0.67,
         # and by a quarter up to 0.8.
         self._growth = 2 if graphs else 4
@@ -74,7 +76,7 @@ class Vocoder:
 
     def launch(self, streams: Sequence[Stream], now: float, costs: Costs) -> None:
         """Decode what is due. One call runs at a time; frames that come meanwhile join the next."""
-        self.chunks = next_chunks(streams, now, costs, self._sizes[-1], self._growth)
+        self.chunks = next_chunks(streams, now, costs, self.most, self._growth)
         if not self.chunks:
             return
         size = sum(chunk.end - chunk.start for chunk in self.chunks)

@@ -1,11 +1,13 @@
 """Framing for the private socket between the two processes: lists of messages, pickled."""
 
+import asyncio
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("<I")
+_LEAST_SPACE = 1 << 20
 
 
 def pack(messages: Sequence[object]) -> bytes:
@@ -14,20 +16,48 @@ def pack(messages: Sequence[object]) -> bytes:
 
 
 class Unpacker:
-    def __init__(self) -> None:
-        self._buffer = bytearray()
+    """The socket is read straight into one lasting buffer: all audio passes through here."""
 
-    def feed(self, data: bytes) -> list[Any]:
-        """The messages that `data` completes."""
-        self._buffer += data
+    def __init__(self) -> None:
+        self._buffer = memoryview(bytearray(4 * _LEAST_SPACE))
+        self._start = self._end = 0
+
+    def space(self) -> memoryview:
+        if len(self._buffer) - self._end < _LEAST_SPACE:
+            unread = self._buffer[self._start : self._end]
+            if len(unread) > len(self._buffer) // 2:
+                self._buffer = memoryview(bytearray(2 * len(self._buffer)))
+            self._buffer[: len(unread)] = unread
+            self._start, self._end = 0, len(unread)
+        return self._buffer[self._end :]
+
+    def filled(self, size: int) -> list[Any]:
+        """The messages that so many bytes, written to `space`, complete."""
+        self._end += size
         messages: list[Any] = []
-        start = 0
-        with memoryview(self._buffer) as view:
-            while len(view) - start >= _LENGTH.size:
-                end = start + _LENGTH.size + _LENGTH.unpack_from(view, start)[0]
-                if end > len(view):
-                    break
-                messages += pickle.loads(view[start + _LENGTH.size : end])
-                start = end
-        del self._buffer[:start]
+        while (body := self._start + _LENGTH.size) <= self._end:
+            end = body + _LENGTH.unpack_from(self._buffer, self._start)[0]
+            if end > self._end:
+                break
+            messages += pickle.loads(self._buffer[body:end])
+            self._start = end
+        if self._start == self._end:
+            self._start = self._end = 0
         return messages
+
+
+class Receiver(asyncio.BufferedProtocol):
+    def __init__(self, deliver: Callable[[Any], None]) -> None:
+        self.lost = asyncio.Event()
+        self._deliver = deliver
+        self._unpacker = Unpacker()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unpacker.space()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        for message in self._unpacker.filled(nbytes):
+            self._deliver(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lost.set()

@@ -33,6 +33,7 @@ class Device:
     model = SimpleNamespace(columns=1)
     format = FORMAT
     primed_frames = 0
+    most = 256
 
     def __init__(self, world, step, codec):
         self.world, self.step, self.codec = world, step, codec
@@ -79,7 +80,7 @@ class Device:
         return pending, seconds
 
     def _decode(self, streams, now, costs):
-        self.chunks = next_chunks(streams, now, costs, most=256, growth=2)
+        self.chunks = next_chunks(streams, now, costs, self.most, growth=2)
         if self.chunks:
             seconds = self.codec(sum(chunk.end - chunk.start for chunk in self.chunks))
             self.codec_until = now + seconds
