@@ -124,9 +124,9 @@ def _underruns(outcomes: Sequence[Outcome]) -> int:
 
 
 def _second(outcomes: Sequence[Outcome]) -> Second:
-    first_audio = _first_audio(outcomes)
+    spread = _first_audio(outcomes)
     refused = sum(each.failure == REFUSED for each in outcomes)
-    return Second(len(outcomes), refused, _underruns(outcomes), first_audio and first_audio.p95)
+    return Second(len(outcomes), refused, _underruns(outcomes), spread.p95 if spread else None)
 
 
 def _queue_grew(outcomes: Sequence[Outcome]) -> bool:

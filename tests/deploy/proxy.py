@@ -9,7 +9,7 @@ import threading
 
 import httpx
 
-from tests.deploy.programs import DOCKER, answers, free_port, running
+from tests.deploy.programs import DOCKER, free_port, running
 from tests.servers import PATIENCE, eventually, start_server
 
 HOSTS = ("127.0.0.2", "127.0.0.3")
@@ -71,7 +71,7 @@ class Cluster:
         return self.http.post("/v1/audio/speech", json=body)
 
     def _reaches(self, replica):
-        if answers(self.http, "/ready"):
+        with contextlib.suppress(httpx.ConnectError):
             self.speak("")  # Refused, and counted by whichever replica got it.
         return replica.metric("requests_total")
 

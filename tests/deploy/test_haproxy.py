@@ -1,5 +1,6 @@
 import base64
 import contextlib
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ from tests.servers import FIXTURES, PATIENCE, eventually
 
 pytestmark = pytest.mark.deploy
 
-SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back home. "
-ENDLESS = SENTENCE * 270  # twenty minutes of speech
+ENDLESS = (
+    "The quick brown fox jumps over the lazy dog, and then it runs back home. " * 270
+)  # 20 minutes
 CLIP = FIXTURES / "qwen3-tts/clips/a.wav"
 
 
@@ -114,28 +116,37 @@ def test_a_rolling_restart_loses_no_request(cluster):
     assert {(each.status_code, len(each.content)) for each in answered} == {(200, 3 * 3840)}
 
 
-def test_streams_outlive_the_drain_of_their_replica(cluster):
-    settle(cluster)
-    with listening(cluster.http, SENTENCE * 2) as rest:
-        host = HOSTS[open_requests(cluster).index(1)]
-        cluster.replicas[host].process.terminate()
-        assert [cluster.speak().status_code for _ in range(3)] == [200] * 3
-        assert len(b"".join(rest)) > 5 * 48_000
-    assert cluster.replicas[host].process.wait(PATIENCE) == 0
+def test_an_open_utterance_outlives_the_drain_of_its_replica(cluster):
+    with connect(f"{cluster.ws_url}/v1/audio/speech/stream", proxy=None) as socket:
+        socket.send(json.dumps({"type": "session.config"}))
+        socket.send(json.dumps({"type": "input.text", "text": "Hi. Bye"}))
+        heard_until(socket, "audio.done")
+        (host,) = (host for host in HOSTS if cluster.replicas[host].metric("sockets_open"))
+        draining = cluster.replicas[host]
+        draining.process.terminate()
+        eventually(lambda: not draining.metric("ready"), "it drains")
+
+        socket.send(json.dumps({"type": "input.done"}))
+        assert heard_until(socket, "session.done")[-1]["total_sentences"] == 2
+    assert draining.process.wait(PATIENCE) == 0
     cluster.start(host)
 
 
 def test_killing_a_replica_breaks_its_own_streams_visibly_and_no_others(cluster):
     settle(cluster)
     with listening(cluster.http, ENDLESS) as doomed:
-        host = HOSTS[open_requests(cluster).index(1)]
-        with listening(cluster.http, SENTENCE * 4) as spared:
+        host, other = HOSTS if open_requests(cluster) == [1, 0] else HOSTS[::-1]
+        made = -cluster.replicas[other].metric("audio_seconds_total")
+        with listening(cluster.http, ENDLESS) as spared:
             assert open_requests(cluster) == [1, 1]
             cluster.replicas[host].process.kill()
             with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
                 b"".join(doomed)
+            made += cluster.replicas[other].metric("audio_seconds_total")
+
             assert [cluster.speak().status_code for _ in range(3)] == [200] * 3
-            assert len(b"".join(spared)) > 10 * 48_000
+            heard = itertools.accumulate(len(chunk) / 48_000 for chunk in spared)
+            assert any(seconds > made + 1 for seconds in heard)
     cluster.start(host)
 
 
