@@ -6,10 +6,12 @@ name: motet
 
 x-cuda-image: &cuda-image
   image: motet:cuda
+  pull_policy: build
   build: {context: .., dockerfile: docker/Dockerfile}
 
 x-cpu-image: &cpu-image
   image: motet:cpu
+  pull_policy: build
   build:
     context: ..
     dockerfile: docker/Dockerfile

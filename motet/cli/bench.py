@@ -29,6 +29,12 @@ def _writable(path: Path | None) -> Path | None:
     return path
 
 
+def _drawable(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("its name must end in .png, .svg or .pdf")
+    return _writable(path)
+
+
 def _json_object(text: str) -> dict[str, object]:
     try:
         fields = json.loads(text)
@@ -69,7 +75,7 @@ def bench(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, callback=_writable, help="Draw latency against load here."),
+        typer.Option(dir_okay=False, callback=_drawable, help="Draw latency against load here."),
     ] = None,
     api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds allowed a request.")] = 60,

@@ -120,3 +120,13 @@ def test_a_server_that_refuses_the_body_or_is_not_there_is_said_at_once(stub):
         target = Target.parse(f"127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(MotetError, match=r"\(connect\)"):
             LoadGenerator(replace(load, target=target)).check(level)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [("--plot", "run.xyz"), ("--json", "no/such/run.json"), ("--body", "[1]"), ("--body", "{")],
+)
+def test_a_bad_option_is_refused_before_any_load(stub, option):
+    result = CliRunner().invoke(app, ["bench", stub.url, *option])
+    assert (result.exit_code, stub.requests) == (2, [])
+    assert "Invalid value" in result.output
