@@ -112,6 +112,13 @@ class Options(BaseModel):
     def unknown_fields(self) -> tuple[str, ...]:
         return tuple(self.model_extra or ())
 
+    def without_bulk(self) -> Self:
+        """Less the fields that may take megabytes, and that nothing reads once a plan is made."""
+        if self.ref_audio is None and not self.model_extra and len(self.model or "") <= MAX_NOTE:
+            return self
+        kept = vars(self) | {"ref_audio": None, "model": None}
+        return self.model_construct(**kept)
+
     def _check(self) -> None:
         if self.sample_rate is not None:
             check_rate(self.response_format, self.sample_rate)

@@ -27,6 +27,7 @@ class Plan:
     """Any number of utterances may be spoken to one plan, and all keep its voice."""
 
     options: Options
+    """Without `ref_audio`, since many plans may wait in line."""
     card: Card
     voice: str
     """The voice's id, `inline` for a clip in the request, or `none`."""

@@ -73,7 +73,7 @@ class Speaker:
         if name == "none" and "ref_audio" in card.supports:
             anchor = min(round(ANCHOR_SECONDS / card.frame_seconds), self.engine.info.context // 4)
         draws, size = choose_draws(options, card), self._segment_size(script, options, anchor)
-        return Plan(options, card, name, ignored, script, draws, size, anchor)
+        return Plan(options.without_bulk(), card, name, ignored, script, draws, size, anchor)
 
     def speak(
         self, plan: Plan, text: str, *, paced: bool = True, at_once: int | None = None

@@ -120,6 +120,13 @@ async def test_a_prompt_that_can_never_fit_is_refused_before_its_clip_is_encoded
     assert speaker.engine.commands == []
 
 
+async def test_a_plan_keeps_none_of_a_request_s_bulk():
+    bulk = {"ref_audio": uri(LOW), "model": "m" * 9999, "unknown": "u" * 9999}
+    plan = await plan_for(scripted(model=BASE), **bulk, speed=2, sample_rate=16000)
+    assert len(plan.options.model_dump_json()) < 1000
+    assert (plan.options.speed, plan.options.rate, plan.ignored) == (2, 16000, ("unknown",))
+
+
 async def test_a_transcript_that_has_no_use_is_reported():
     for model, fields in [(MOSS, {"duration_tokens": 20}), (BASE, {"x_vector_only_mode": True})]:
         plan = await plan_for(scripted(model=model), ref_audio=uri(LOW), ref_text="Hi.", **fields)

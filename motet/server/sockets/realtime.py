@@ -9,6 +9,7 @@ from motet.server.errors import describe
 from motet.server.sockets import realtime_schema as schema
 from motet.server.sockets.response import Response, event, new_id
 from motet.server.sockets.session import Session, unknown_event
+from motet.speech.options import Options
 from motet.speech.plan import Plan
 
 _EVENTS = "session.update, response.create, response.cancel, conversation.item.create"
@@ -22,6 +23,7 @@ class RealtimeSession(Session[Response]):
         self._settings = schema.Settings()
         self._plan: Plan | None = None
         """The latest: while the options stay the same, so does the voice, and no clip is read."""
+        self._planned: Options | None = None
         self._held = ""
         """The text of the items that no response has spoken."""
 
@@ -52,7 +54,7 @@ class RealtimeSession(Session[Response]):
         settings = self._settings.merged(update.session, "session")
         try:
             options = settings.options()
-            self._plan = await self.service.speaker.plan(options)
+            self._plan, self._planned = await self.service.speaker.plan(options), options
         except RequestError as error:
             if error.code != "voice_required":  # Pipecat names its voice only in each response
                 raise settings.locate(error, "session") from None
@@ -86,8 +88,8 @@ class RealtimeSession(Session[Response]):
         settings = self._settings.merged(fields, "response")
         try:
             options = settings.options()
-            if not self._plan or self._plan.options != options:
-                self._plan = await self.service.speaker.plan(options)
+            if not self._plan or self._planned != options:
+                self._plan, self._planned = await self.service.speaker.plan(options), options
         except RequestError as error:
             raise settings.locate(error, "response") from None
         self.check_room()
