@@ -63,12 +63,17 @@ def load(name, on, codec_on):
         return loaded, registry.prompter(source).card.sampling
 
 
+def noise(shape, on):
+    """The same values in every dtype."""
+    return torch.randn(shape, dtype=torch.bfloat16, device=on.device).to(on.dtype)
+
+
 def step_of(model, sampling, on, rows, context):
     """A decoding step of `rows` streams, with the checkpoint's own sampling settings."""
     ints, config = {"dtype": torch.int32, "device": on.device}, model.backbone.config
     pages = context // on.kernels.page_size + 1
     shape = (config.layers, rows * pages, *config.page_shape(on.kernels.page_size))
-    cache = torch.randn(shape, dtype=on.dtype, device=on.device).unbind()
+    cache = noise(shape, on).unbind()
     slots, own = Slots(model.fields, rows, on.device), torch.arange(rows, **ints)
     for name, draw in (("main", sampling.main), ("secondary", sampling.secondary)):
         settings = draw.temperature, draw.top_k, draw.top_p, draw.repetition_penalty
@@ -90,7 +95,7 @@ def decode_of(loaded, on, frames):
         before=before,
         after=chunk - 1 - before,
         totals=torch.full_like(entries, UNENDED),
-        state=torch.randn(frames, loaded.codec.layout.size, dtype=on.dtype, device=on.device),
+        state=noise((frames // chunk + 1, loaded.codec.layout.size), on),
     )
     codes = torch.randint(1024, (frames, loaded.model.codebooks), **ints)
     return partial(loaded.codec.decode, codes, batch)
@@ -132,7 +137,7 @@ def profile(graph):
     calls, spent, end = Counter(), Counter(), min(e["ts"] for e in kernels)
     for event in kernels:
         name, arguments = event["name"], event["args"]
-        if name.startswith("_"):
+        if name.isidentifier() and "nvjet" not in name:
             name += f" {arguments['grid']}, {arguments['registers per thread']} registers"
         else:
             name = "torch"

@@ -1,7 +1,6 @@
-"""The streaming convolutions as implicit matrix products.
+"""`Conv` as an implicit matrix product: a row is a step, and the inputs are all of its taps.
 
-A row of the product is one step. For each tap it points either into the chunk or into its stream's
-history, so nothing is gathered or padded first. A second, small kernel then renews the history.
+`ends` is (bias, alpha, gain), the last two None without a snake.
 """
 
 import torch
@@ -10,43 +9,22 @@ import triton.language as tl
 from torch import Tensor
 
 from motet.kernels import tiles
-from motet.kernels.conv import Conv, DepthwiseConv, ResidualUnit, Signal, Streaming
+from motet.kernels.conv import Conv, ResidualUnit, Signal
+from motet.kernels.history_triton import (
+    VARYING,
+    places_of,
+    renew_history,
+    sources,
+    stream_arguments,
+)
 from motet.kernels.launch import await_inputs, launch, prefetch, release_next
 from motet.kernels.rows import Frames
 
-# Arguments that differ between layers or batches, and are not worth a compilation each.
-VARYING = ["slots", "positions", "before", "after", "totals", "steps", "rate", "dilation", "lag"]
-
 
 @triton.jit
-def _places(first, stream, steps, rate, lag, tail, C, BM: tl.constexpr, RUN: tl.constexpr):
-    """What `_sources` needs to know of BM steps, of which each RUN lie in one frame."""
-    x, history, history_stride, slots, positions, before, totals = stream
-    t = tl.minimum(first + tl.arange(0, BM // RUN)[:, None] * RUN, steps - RUN)
-    entry, more = t // rate, tl.arange(0, RUN)[None, :]
-    within = t % rate + more
-    step = tl.load(positions + entry) * rate + within
-    ring = tl.load(slots + entry).to(tl.int64) * history_stride + more * 0
-    in_chunk = tl.load(before + entry) * rate + within
-    past_end = step - lag - tl.load(totals + entry) * rate
-    step = step.reshape(BM)
-    here, ring = x + (t + more).reshape(BM) * C, history + ring.reshape(BM)
-    return here, ring, step % tail, in_chunk.reshape(BM), step - lag, past_end.reshape(BM)
-
-
-@triton.jit
-def _sources(places, back, tail, C: tl.constexpr):
-    """For each step, a pointer to the input `back` steps earlier, and whether that is no padding."""
-    here, ring, phase, in_chunk, past_start, past_end = places
-    kept = ring + tl.where(phase >= back, phase - back, phase - back + tail) * C
-    rows = tl.multiple_of(
-        tl.where(back <= in_chunk, here - back * C, kept), 16 if C % 8 == 0 else 1
-    )
-    return rows, (past_end < back) & (back <= past_start)
-
-
-@triton.jit
-def _snake(y, n, ends, N, ROUGH: tl.constexpr):
+def _snake(
+    y: tl.tensor, n: tl.tensor, ends: tl.tuple, N: tl.constexpr, ROUGH: tl.constexpr
+) -> tl.tensor:
     _, alpha, gain = ends
     if alpha is not None:
         angle = y * tl.load(alpha + n, n < N, 0.0)[None, :]
@@ -61,12 +39,15 @@ def _snake(y, n, ends, N, ROUGH: tl.constexpr):
 
 
 @triton.jit
-def _biased(y, n, ends, N):
-    return y + tl.load(ends[0] + n, n < N, 0.0).to(tl.float32)[None, :]
+def _bias(n: tl.tensor, ends: tl.tuple, N: tl.constexpr, BM: tl.constexpr) -> tl.tensor:
+    """The sums start from it, so that nothing waits for it later."""
+    return tl.load(ends[0] + n, n < N, 0.0).to(tl.float32)[None, :].broadcast_to(BM, n.shape[0])
 
 
 @triton.jit
-def _weights(weight, k, n, DEPTH, N):
+def _weights(
+    weight: tl.tensor, k: tl.tensor, n: tl.tensor, DEPTH: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
     """[k, n] of a matrix stored as [N, DEPTH]."""
     return tl.load(
         weight + n[None, :] * DEPTH + k[:, None], (k < DEPTH)[:, None] & (n < N)[None, :], 0.0
@@ -74,9 +55,19 @@ def _weights(weight, k, n, DEPTH, N):
 
 
 @triton.jit
-def _finish(y, t, n, steps, ends, residual, out, raw, N, ROUGH: tl.constexpr):
+def _finish(
+    y: tl.tensor,
+    t: tl.tensor,
+    n: tl.tensor,
+    steps: tl.tensor,
+    ends: tl.tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    raw: tl.tensor,
+    N: tl.constexpr,
+    ROUGH: tl.constexpr,
+) -> None:
     cells, inside = t[:, None] * N + n[None, :], (t < steps)[:, None] & (n < N)[None, :]
-    y = _biased(y, n, ends, N)
     if residual is not None:
         y += tl.load(residual + cells, inside).to(tl.float32)
     if raw is not None:
@@ -86,24 +77,24 @@ def _finish(y, t, n, steps, ends, residual, out, raw, N, ROUGH: tl.constexpr):
 
 @triton.jit(do_not_specialize=VARYING)
 def _conv(
-    x,
-    history,
-    history_stride,
-    slots,
-    positions,
-    before,
-    totals,
-    steps,
-    rate,
-    dilation,
-    lag,
-    weight,
-    ends,
-    second_weight,
-    second_ends,
-    residual,
-    out,
-    raw,
+    x: tl.tensor,
+    history: tl.tensor,
+    history_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    before: tl.tensor,
+    totals: tl.tensor,
+    steps: tl.tensor,
+    rate: tl.tensor,
+    dilation: tl.tensor,
+    lag: tl.tensor,
+    weight: tl.tensor,
+    ends: tl.tuple,
+    second_weight: tl.tensor,
+    second_ends: tl.tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    raw: tl.tensor,
     TAPS: tl.constexpr,
     C: tl.constexpr,
     N: tl.constexpr,
@@ -113,7 +104,7 @@ def _conv(
     BK: tl.constexpr,
     RUN: tl.constexpr,
     PDL: tl.constexpr,
-):
+) -> None:
     """With `second_weight`, a one-tap convolution follows, on results that stay in registers."""
     ROUGH: tl.constexpr = x.dtype.element_ty == tl.bfloat16
     ACROSS: tl.constexpr = triton.cdiv(N, BN + EXTRA)
@@ -121,27 +112,26 @@ def _conv(
     top = tl.program_id(0) // ACROSS * BM
     t = top + tl.arange(0, BM)
     first = tl.program_id(0) % ACROSS * (BN + EXTRA)
-    n, y = first + tl.arange(0, BN), tl.zeros((BM, BN), tl.float32)
+    n = first + tl.arange(0, BN)
+    y = _bias(n, ends, N, BM)
     if EXTRA:
-        n_extra, y_extra = first + BN + tl.arange(0, EXTRA), tl.zeros((BM, EXTRA), tl.float32)
+        n_extra = first + BN + tl.arange(0, EXTRA)
+        y_extra = _bias(n_extra, ends, N, BM)
     await_inputs(PDL)
     release_next(PDL)
-    if PDL and residual is not None and N % 8 == 0:
-        size = tl.minimum(BN + EXTRA, N - first) * (
-            residual.dtype.element_ty.primitive_bitwidth // 8
-        )
-        prefetch(residual + t * N + first, tl.where(t < steps, size, 0))
+    if PDL and residual is not None and N % 8 == 0 and first == 0:
+        prefetch(residual + top * N, tl.minimum(BM, steps - top) * N)
 
-    tail, read = (TAPS - 1) * dilation, tl.minimum(t, steps - 1)
+    tail = (TAPS - 1) * dilation
     if TAPS > 1:
         stream = (x, history, history_stride, slots, positions, before, totals)
-        places = _places(top, stream, steps, rate, lag, tail, C, BM, RUN)
+        places = places_of(top, stream, steps, rate, lag, tail, C, BM, RUN)
     for i in range(TAPS * PER_TAP):
         tap, c = i // PER_TAP, i % PER_TAP * BK + tl.arange(0, BK)
         if TAPS > 1:
-            rows, real = _sources(places, tail - tap * dilation, tail, C)
+            rows, real = sources(places, tail - tap * dilation, tail, C)
         else:
-            rows, real = x + read * C, t < steps
+            rows, real = x + t * C, t < steps
         inside = real[:, None] & (c < C)[None, :] if C % BK else real[:, None]
         a = tl.load(rows[:, None] + c[None, :], inside, 0.0)
         y = tl.dot(a, _weights(weight, tap * C + c, n, TAPS * C, N), y, input_precision="ieee")
@@ -154,104 +144,16 @@ def _conv(
         if EXTRA:
             _finish(y_extra, t, n_extra, steps, ends, residual, out, raw, N, ROUGH)
     else:
-        parts = ((n, _snake(_biased(y, n, ends, N), n, ends, N, ROUGH).to(x.dtype.element_ty)),)
+        parts: tl.tuple = ((n, _snake(y, n, ends, N, ROUGH).to(x.dtype.element_ty)),)
         if EXTRA:
-            y_extra = _snake(_biased(y_extra, n_extra, ends, N), n_extra, ends, N, ROUGH)
+            y_extra = _snake(y_extra, n_extra, ends, N, ROUGH)
             parts += ((n_extra, y_extra.to(x.dtype.element_ty)),)
         for p in tl.static_range(len(parts)):
-            z = tl.zeros(parts[p][1].shape, tl.float32)
+            z = _bias(parts[p][0], second_ends, N, BM)
             for q in tl.static_range(len(parts)):
                 mix = _weights(second_weight, parts[q][0], parts[p][0], N, N)
                 z = tl.dot(parts[q][1], mix, z, input_precision="ieee")
             _finish(z, t, parts[p][0], steps, second_ends, residual, out, raw, N, ROUGH)
-
-
-@triton.jit(do_not_specialize=VARYING)
-def _depthwise(
-    x,
-    history,
-    history_stride,
-    slots,
-    positions,
-    before,
-    totals,
-    steps,
-    rate,
-    dilation,
-    lag,
-    weight,
-    bias,
-    out,
-    TAPS: tl.constexpr,
-    C: tl.constexpr,
-    BM: tl.constexpr,
-    BC: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    release_next(PDL)
-    t, c = (
-        tl.program_id(0) * BM + tl.arange(0, BM),
-        tl.program_id(1) * BC + tl.arange(0, BC)[None, :],
-    )
-    await_inputs(PDL)
-    tail, stream = (
-        (TAPS - 1) * dilation,
-        (x, history, history_stride, slots, positions, before, totals),
-    )
-    places = _places(tl.program_id(0) * BM, stream, steps, rate, lag, tail, C, BM, 1)
-    y = tl.zeros((BM, BC), tl.float32) + tl.load(bias + c, c < C).to(tl.float32)
-    for tap in tl.static_range(TAPS):
-        rows, real = _sources(places, tail - tap * dilation, tail, C)
-        a = tl.load(rows[:, None] + c, real[:, None] & (c < C), 0.0)
-        y += a.to(tl.float32) * tl.load(weight + tap * C + c + t[:, None] * 0, c < C).to(tl.float32)
-    tl.store(out + t[:, None] * C + c, y, (t < steps)[:, None] & (c < C))
-
-
-@triton.jit(do_not_specialize=[*VARYING, "tail"])
-def _remember(
-    x,
-    history,
-    history_stride,
-    slots,
-    positions,
-    after,
-    rate,
-    tail,
-    channels,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    """Keep those of a frame's steps that are among the last `tail` of its chunk."""
-    release_next(PDL)
-    entry = tl.program_id(0)
-    await_inputs(PDL)
-    slot, position = tl.load(slots + entry).to(tl.int64), tl.load(positions + entry)
-    kept = tl.minimum(tail - tl.load(after + entry) * rate, rate)
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = x + ((entry + 1) * rate - kept) * channels
-    cell = (((position + 1) * rate - kept) % tail * channels + i) % (tail * channels)
-    inside = i < kept * channels
-    tl.store(history + slot * history_stride + cell, tl.load(source + i, inside), inside)
-
-
-def _stream_arguments(layer: Streaming, x: Tensor, frames: Frames) -> tuple[object, ...]:
-    history = layer.history.of(frames.state) if layer.tail else None
-    entries = (frames.slots, frames.positions, frames.before, frames.totals)
-    where = (history, frames.state.stride(0), *(column.contiguous() for column in entries))
-    return x, *where, len(x), layer.rate, layer.dilation, layer.lag
-
-
-def _renew_history(layer: Streaming, x: Tensor, frames: Frames) -> None:
-    """A kernel apart, since programs of the convolution read what this overwrites."""
-    if layer.tail:
-        block, channels = 2048, x.shape[1]
-        launch(
-            _remember,
-            (len(frames.slots), triton.cdiv(min(layer.tail, layer.rate) * channels, block)),
-            *(x, layer.history.of(frames.state), frames.state.stride(0)),
-            *(column.contiguous() for column in (frames.slots, frames.positions, frames.after)),
-            *(layer.rate, layer.tail, channels, block),
-        )
 
 
 def _ends(conv: Conv) -> tuple[Tensor | None, ...]:
@@ -274,7 +176,7 @@ def _convolve(
     launch(
         _conv,
         (tile.programs(len(x), columns),),
-        *_stream_arguments(conv, x, frames),
+        *stream_arguments(conv, x, frames),
         *(conv.weight, _ends(conv), *((second.weight, _ends(second)) if second else (None, None))),
         *(residual, out, raw, taps, channels, columns),
         *(tile.rows, tile.columns, tile.extra, tile.depth, 2 - conv.rate % 2),
@@ -282,7 +184,7 @@ def _convolve(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    _renew_history(conv, x, frames)
+    renew_history(conv, x, frames)
     return Signal(out, raw)
 
 
@@ -290,22 +192,6 @@ class TritonConv(Conv):
     def __call__(self, x: Tensor, frames: Frames, residual: Tensor | None = None) -> Signal:
         tile = tiles.conv_tile(len(x), len(self.weight), x.shape[1], x.itemsize)
         return _convolve(self, None, x, frames, residual, tile)
-
-
-class TritonDepthwiseConv(DepthwiseConv):
-    def __call__(self, x: Tensor, frames: Frames) -> Tensor:
-        x, channels = x.contiguous(), x.shape[1]
-        out = torch.empty_like(x)
-        across = min(triton.next_power_of_2(channels), 256)
-        down = 1024 // across
-        launch(
-            _depthwise,
-            (triton.cdiv(len(x), down), triton.cdiv(channels, across)),
-            *_stream_arguments(self, x, frames),
-            *(self.weight, self.bias, out, self.taps, channels, down, across),
-        )
-        _renew_history(self, x, frames)
-        return out
 
 
 class TritonResidualUnit(ResidualUnit):

@@ -12,18 +12,18 @@ BLOCK = 256
 
 @triton.jit(do_not_specialize=["ids", "row_stride"])
 def _embed(
-    ids,
-    row_stride,
-    column_stride,
-    starts,
-    table,
-    out,
-    width,
-    tables,
+    ids: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    starts: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    tables: tl.tensor,
     TABLES: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
-):
+) -> None:
     release_next(PDL)
     row, c = tl.program_id(0), tl.arange(0, TABLES)
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

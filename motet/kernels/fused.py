@@ -1,11 +1,14 @@
 """The kernels for CUDA. Importing this imports Triton."""
 
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Literal
 
 from motet.errors import StartupError
 from motet.kernels.attention_triton import TritonAttention
-from motet.kernels.conv_triton import TritonConv, TritonDepthwiseConv, TritonResidualUnit
+from motet.kernels.conv_triton import TritonConv, TritonResidualUnit
 from motet.kernels.embedding_triton import TritonEmbedding
+from motet.kernels.history_triton import TritonDepthwiseConv
 from motet.kernels.launch import chip
 from motet.kernels.linear_triton import Fp8Linear, TritonLinear
 from motet.kernels.sampler_triton import TritonSampler
@@ -17,7 +20,7 @@ def fused(
 ) -> Kernels:
     if quantize == "fp8" and 0 < chip().capability < 89:
         raise StartupError("--quantize fp8 needs an Ada or Hopper GPU, or a later one.")
-    return Kernels(
+    kernels = Kernels(
         linear=Fp8Linear if quantize == "fp8" else TritonLinear,
         embedding=TritonEmbedding,
         attention=TritonAttention,
@@ -27,3 +30,10 @@ def fused(
         sampler=TritonSampler,
         graphable=True,
     )
+    if attention == "auto":
+        return kernels
+    if not find_spec("flash_attn"):
+        raise StartupError("--attention flash needs flash-attn: pip install 'motet[flash]'.")
+    from motet.kernels.attention_flash import PAGE_SIZE, FlashAttention
+
+    return replace(kernels, attention=FlashAttention, page_size=PAGE_SIZE)

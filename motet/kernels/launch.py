@@ -65,26 +65,42 @@ def compiling_ahead() -> bool:
 
 
 @triton.jit
-def release_next(PDL: tl.constexpr):
+def release_next(PDL: tl.constexpr) -> None:
     """The next kernel may start once every program of this one has come here, or has ended."""
     if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr):
+def await_inputs(PDL: tl.constexpr) -> None:
     """Wait until all earlier kernels have ended and their writes can be seen."""
     if PDL:
         gdc_wait()
 
 
 @triton.jit
-def prefetch(rows, size):
-    """Ask L2 for `size` bytes (a multiple of 16, maybe 0) at each pointer, without waiting."""
+def prefetch(start: tl.tensor, count: tl.tensor) -> None:
+    """Ask L2 for `count` elements, which make whole 16 bytes, without waiting for them."""
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r",
-        [rows, size],
+        """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.s32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r",
+        [start, count * (start.dtype.element_ty.primitive_bitwidth // 8)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def pause(cycles: tl.tensor) -> None:
+    """Do nothing for so many clock cycles."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .u32 t; mov.u32 $0, %clock;
+        AGAIN: mov.u32 t, %clock; sub.u32 t, t, $0; setp.lt.s32 p, t, $1;
+        @p nanosleep.u32 20; @p bra AGAIN; }""",
+        "=&r,r",
+        [cycles],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

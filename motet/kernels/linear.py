@@ -15,6 +15,9 @@ class Linear:
     rows and then the up projection's. `wide` gives the result in float32.
     """
 
+    following: "Linear | None" = None
+    """The one that runs next. A kernel may fetch its weights ahead."""
+
     def __init__(
         self,
         weight: Tensor,  # [out, in]

@@ -16,20 +16,20 @@ MIX_2 = tl.constexpr(sampler.MIX_2 % 2**64)
 
 
 @triton.jit
-def _mix(z):
+def _mix(z: tl.tensor) -> tl.tensor:
     z = (z ^ (z >> 30)) * MIX_1
     return (z ^ (z >> 27)) * MIX_2
 
 
 @triton.jit
-def _ordered(scores):
+def _ordered(scores: tl.tensor) -> tl.tensor:
     """Unsigned integers that compare as the floats do."""
     bits = tl.where(scores == 0, 0.0, scores).to(tl.uint32, bitcast=True)  # -0 ties with 0
     return tl.where(scores < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
 
 
 @triton.jit
-def _floor(ranks, weights, enough):
+def _floor(ranks: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor:
     """The highest rank such that those at or above it weigh `enough`."""
     floor, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
     for _ in range(32):
@@ -43,24 +43,24 @@ def _floor(ranks, weights, enough):
     do_not_specialize=["out", "out_stride", "slots", "settings", "seeds", "steps", "channel"]
 )
 def _sample(
-    logits,
-    logit_strides,
-    seen,
-    seen_strides,
-    out,
-    out_stride,
-    slots,
-    settings,
-    seeds,
-    steps,
-    slot_strides,
-    channel,
-    table,
-    embedded,
+    logits: tl.tensor,
+    logit_strides: tl.tuple,
+    seen: tl.tensor,
+    seen_strides: tl.tuple,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    steps: tl.tensor,
+    slot_strides: tl.tuple,
+    channel: tl.tensor,
+    table: tl.tensor,
+    embedded: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     PDL: tl.constexpr,
-):
+) -> None:
     release_next(PDL)
     row, column = tl.program_id(0), tl.program_id(1)
     ids = tl.arange(0, triton.next_power_of_2(VOCAB))
@@ -104,8 +104,6 @@ def _sample(
 
 
 class TritonSampler(Sampler):
-    warps = 4
-
     def __call__(
         self, logits: Tensor, draws: Draws, channel: int, seen: Tensor | None = None
     ) -> Tensor:
@@ -141,5 +139,5 @@ class TritonSampler(Sampler):
             *(tuple(field.stride(0) for field in by_slot), channel, table, embedded),
             WIDTH=0 if table is None else table.shape[1],
             VOCAB=logits.shape[2],
-            num_warps=self.warps,
+            num_warps=8,
         )

@@ -1,5 +1,6 @@
 """Where the fused kernels run in tests, and random inputs for them."""
 
+import pytest
 import torch
 
 from motet.kernels.rows import UNENDED, Frames
@@ -8,6 +9,11 @@ CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 DTYPES = [torch.float32, torch.bfloat16] if CUDA else [torch.float32]
 """Triton's interpreter has no bfloat16 arithmetic."""
+
+
+def lengthy(*values):
+    """A case that takes the interpreter seconds."""
+    return pytest.param(*values, marks=() if CUDA else pytest.mark.slow)
 
 
 def normal(*shape, dtype=torch.float32, scale=1.0):

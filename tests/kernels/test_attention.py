@@ -5,8 +5,9 @@ pytest.importorskip("triton")
 
 from motet.kernels.attention import Attention, HeadNorm, rope_table
 from motet.kernels.attention_triton import TritonAttention
+from motet.kernels.fused import fused
 from motet.kernels.rows import Rows
-from tests.kernels.batches import CUDA, DEVICE, assert_close, ints, normal
+from tests.kernels.batches import CUDA, DEVICE, assert_close, ints, lengthy, normal
 
 SPARE = 3
 # Each batch lists (slot, length): prefill, a mixture, then decoding.
@@ -20,7 +21,7 @@ def check(kind, heads, kv_heads, head_dim, dtype, *, page, paged, norm, batches=
     positions = rate * sum(length for batch in batches for _, length in batch)
     rope = rope_table(positions, head_dim, 1e4, DEVICE)
     norm = HeadNorm(normal(head_dim), normal(head_dim), 1e-6) if norm else None
-    fused, twin = (k(heads, kv_heads, rope, norm=norm, **options) for k in (kind, Attention))
+    ours, twin = (k(heads, kv_heads, rope, norm=norm, **options) for k in (kind, Attention))
     pages = (SPARE + 1) * (-(-positions // page) if paged else 1)
     table = ints(torch.randperm(pages).view(SPARE + 1, -1).tolist()) if paged else None
     shape = (pages, 2, 2, page, kv_heads, head_dim)
@@ -33,21 +34,26 @@ def check(kind, heads, kv_heads, head_dim, dtype, *, page, paged, norm, batches=
         slots, at = map(ints, zip(*entries, (SPARE, 0), (SPARE, 0), strict=True))
         distinct, real = len(entries) == len(batch), len(entries) * rate
         qkv = normal(len(slots) * rate, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
-        found = fused(qkv, cache, Rows(slots=slots, positions=at, table=table, distinct=distinct))
+        found = ours(qkv, cache, Rows(slots=slots, positions=at, table=table, distinct=distinct))
         unpadded = Rows(slots=slots[:-2], positions=at[:-2], table=table)
         assert_close(found[:real], twin(qkv[:real].float(), twin_cache, unpadded), dtype)
         assert found.isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [(4, 2, 8), (3, 1, 12)], ids=str)
+@pytest.mark.parametrize("shape", [lengthy((4, 2, 8)), (3, 1, 12)], ids=str)
 def test_paged_attention_matches_its_twin(shape, dtype):
     check(TritonAttention, *shape, dtype, page=4, paged=True, norm=True)
 
 
-@pytest.mark.parametrize(("window", "rate"), [(2, 1), (20, 6)])
+@pytest.mark.parametrize(("window", "rate"), [lengthy(2, 1), (20, 6)])
 def test_a_window_slides_round_its_ring(window, rate, dtype):
     options = {"window": window, "rate": rate, "paged": False, "norm": False}
     check(TritonAttention, 1, 1, 16, dtype, page=window + 5 * rate - 1, **options)
+
+
+def test_a_short_context_in_one_page_matches_its_twin(dtype):
+    batches = [[(0, 1), (1, 9)], [(0, 1), (1, 1)]]
+    check(TritonAttention, 6, 3, 12, dtype, page=16, paged=False, norm=True, batches=batches)
 
 
 LONG = [[(0, 300), (1, 2), (2, 63)], *[[(0, 1), (1, 1), (2, 1)]] * 3]
@@ -57,6 +63,15 @@ LONG = [[(0, 300), (1, 2), (2, 63)], *[[(0, 1), (1, 1), (2, 1)]] * 3]
 @pytest.mark.parametrize("heads", [16, 32])
 def test_backbone_attention_at_full_size(heads, dtype):
     check(TritonAttention, heads, 8, 128, dtype, page=8, paged=True, norm=True, batches=LONG)
+
+
+@on_cuda
+@pytest.mark.parametrize("heads", [16, 32])
+def test_the_flash_back_end_matches_the_twin(heads):
+    pytest.importorskip("flash_attn")
+    flash = fused(attention="flash")
+    options = {"page": flash.page_size, "paged": True, "norm": True, "batches": LONG}
+    check(flash.attention, heads, 8, 128, torch.bfloat16, **options)
 
 
 @on_cuda

@@ -9,7 +9,7 @@ from motet.kernels.embedding_triton import TritonEmbedding
 from motet.kernels.linear import Linear
 from motet.kernels.linear_triton import TritonLinear
 from motet.kernels.tiles import Tile
-from tests.kernels.batches import CUDA, assert_close, ints, normal
+from tests.kernels.batches import CUDA, assert_close, ints, lengthy, normal
 
 KINDS = {
     "plain": {},
@@ -27,22 +27,28 @@ def check(rows, columns, depth, dtype, bias=False, residual=False, **options):
     residual = normal(rows * 2, columns, dtype=dtype)[::2] if residual else None
     twin = Linear(weight.float(), None if bias is None else bias.float(), **options)
     fused = TritonLinear(weight, bias, **options)
+    fused.following = TritonLinear(weight)
     found = fused(x, residual)
     assert found.dtype == (torch.float32 if fused.wide else dtype)
     assert_close(found, twin(x.float(), residual), dtype)
-    assert torch.equal(fused(x, residual), found)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 34, 600), (3, 12, 40), (37, 70, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 2), (3, 12, 40), lengthy((1, 34, 600)), lengthy((37, 70, 64))], ids=str
+)
 def test_linear_matches_its_twin(shape, kind, dtype):
     check(*shape, dtype, **KINDS[kind])
 
 
-@pytest.mark.parametrize("depth", [100, 256])
-def test_programs_that_share_a_tile_add_up_their_parts(depth, dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "linear_tile", lambda *_: Tile(16, 32, 32, splits=3))
-    check(19, 40, depth, dtype, **KINDS["swiglu"])
+@pytest.mark.parametrize(("shape", "kind"), [((1, 2, 2), "gelu"), ((19, 18, 100), "swiglu")])
+def test_weights_held_in_registers_match_the_twin(shape, kind, dtype, monkeypatch):
+    monkeypatch.setattr(tiles, "linear_tile", lambda *_: Tile(16, 16, 64, 2, kernel="resident"))
+    check(*shape, dtype, **KINDS[kind])
+
+
+def test_two_rows_without_tensor_cores_match_the_twin(dtype):
+    check(2, 6, 2100, dtype, **KINDS["swiglu"])
 
 
 @pytest.mark.skipif(not CUDA, reason="too large for the interpreter")

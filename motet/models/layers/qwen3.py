@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -92,6 +93,9 @@ class Decoder:
         self.layers = [
             Layer(config, weights.under(f"layers.{i}"), self.rope, on) for i in range(config.layers)
         ]
+        chain = [part for n in self.layers for part in (n.qkv, n.out, n.gate_up, n.down)]
+        for linear, following in pairwise(chain):
+            linear.following = following
         self.norm_weight = weights.take("norm.weight", config.hidden, dtype=on.dtype)
 
     def __call__(self, x: Tensor, rows: Rows, cache: Sequence[Tensor]) -> Tensor:

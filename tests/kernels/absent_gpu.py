@@ -1,0 +1,73 @@
+"""Compiles full-size layers for a GPU that is not here: `absent_gpu.py CAPABILITY SHARED_BYTES`."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from motet.kernels import conv_triton, matmul_triton
+from motet.kernels.attention import rope_table
+from motet.kernels.conv import Signal, Snake
+from motet.kernels.fused import fused
+from motet.kernels.launch import compile_ahead
+from motet.kernels.rows import Frames, Rows, StateLayout
+
+CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
+
+
+class Driver:
+    def __init__(self):
+        self.utils = self
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_device_properties(self, device):
+        return {"multiprocessor_count": 100, "max_shared_mem": SHARED_BYTES}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_layers(kernels):
+    linear = kernels.linear(empty(6144, 1024), rms_eps=1e-6, activation="swiglu")
+    for rows in (1, 8, 32, 128, 256, 512):
+        linear(empty(rows, 1024))
+    kernels.linear(empty(2048, 6144))(empty(64, 6144), empty(64, 2048))
+
+    ints = empty(64, dtype=torch.int32)
+    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, ints.device))
+    rows = Rows(slots=ints[:1], positions=ints[:1], table=ints[None], distinct=True)
+    attend(empty(1, 4096), empty(9, 2, 8, 8, 128), rows)
+
+    for channels, rate in ((768, 8), (384, 160), (192, 640), (96, 1920)):
+        layout, snake = StateLayout(), Snake(*empty(2, channels, dtype=torch.float32))
+        weights = (empty(channels, taps, channels) for taps in (7, 1))
+        convs = [kernels.conv(layout, w, empty(channels), rate=rate, snake=snake) for w in weights]
+        columns = dict.fromkeys(("slots", "positions", "before", "after", "totals"), ints)
+        frames = Frames(**columns, state=empty(9, layout.size))
+        kernels.residual_unit(*convs, None)(Signal(*empty(2, 64 * rate, channels)), frames)
+
+
+triton.runtime.driver.set_active(Driver())
+with compile_ahead():
+    launch_layers(fused())
+for function in (
+    matmul_triton.vector,
+    matmul_triton.resident,
+    matmul_triton.tiled,
+    conv_triton._conv,
+):
+    compiled = function.device_caches[0][0].values()
+    assert compiled, function
+    for kernel in compiled:
+        assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (CAPABILITY >= 90)
