@@ -11,13 +11,14 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from motet.bench.checkpoints.build import RECIPES, lay_out
 from motet.kernels.fused import fused
 from motet.kernels.launch import compile_ahead
-from motet.kernels.linear import Linear
+from motet.kernels.linear_triton import TritonLinear
 from motet.kernels.rows import UNENDED, Frames, Rows
 from motet.models import registry
 from motet.models.checkpoint import Weights
@@ -149,19 +150,10 @@ def profile(graph):
 
 def weights_read(function):
     """The weights that one call multiplies by, as often as it does."""
-    used, kinds = [], (fused().linear, Linear)
-    originals = [kind.__call__ for kind in kinds]
-    for kind, original in zip(kinds, originals, strict=True):
-
-        def counted(self, *args, original=original, **options):
-            used.append(self.weight)
-            return original(self, *args, **options)
-
-        kind.__call__ = counted
-    function()
-    for kind, original in zip(kinds, originals, strict=True):
-        kind.__call__ = original
-    return used
+    call = TritonLinear.__call__
+    with patch.object(TritonLinear, "__call__", autospec=True, side_effect=call) as calls:
+        function()
+    return [made.args[0].weight for made in calls.call_args_list]
 
 
 @torch.inference_mode()
