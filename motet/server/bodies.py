@@ -1,7 +1,5 @@
 """Request bodies, held to their limits while they are read."""
 
-import asyncio
-import contextlib
 import re
 from typing import Any
 
@@ -13,7 +11,7 @@ from starlette.types import Message, Receive, Scope
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
-from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES, STALL_SECONDS
+from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
@@ -62,14 +60,12 @@ def _within_limits(scope: Scope, receive: Receive) -> Receive:
 
     async def limited() -> Message:
         nonlocal size
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await receive()
-            if message["type"] == "http.request":
-                size += len(message["body"])
-                _check_size(size)
-                return message
-        return await connection_of(scope).drop()
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            await connection_of(scope).drop()
+        size += len(message["body"])
+        _check_size(size)
+        return message
 
     return limited
 

@@ -1,7 +1,7 @@
 """What ASGI cannot say of a connection: it has gone, its reader has stalled, break it off."""
 
 import asyncio
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +10,24 @@ from motet.server.limits import MAX_HEAD_BYTES, STALL_SECONDS
 
 _CHECKS = 6
 """Looks at the write buffer within `STALL_SECONDS`. One timer a connection, none a write."""
+
+
+class _HeadWithBody:
+    """A response's transport, on which the head and the first of the body are one write."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+            self.write = self._transport.write  # type: ignore[method-assign]
+        elif data.startswith(b"HTTP/1.1 100 "):
+            self._transport.write(data)
+        else:
+            self._head = data
 
 
 class Connection(HttpToolsProtocol):
@@ -24,6 +42,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.app_state = {"connection": self}  # copied into each request's scope
         self._unsent = self._stalls = self._head_bytes = 0
+        self._heard = False
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -35,10 +54,16 @@ class Connection(HttpToolsProtocol):
             self.task.cancel()
 
     def data_received(self, data: bytes) -> None:
+        self._heard = True
         self._head_bytes += len(data)  # the parser would gather headers without end
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES:
             self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.cycle and self.scope["method"] == "POST":
+            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -69,8 +94,10 @@ class Connection(HttpToolsProtocol):
     def _watch(self) -> None:
         # It outlives an upgrade to a WebSocket, whose close would wait for a stalled reader too.
         unsent = self.transport.get_write_buffer_size()
-        self._stalls = self._stalls + 1 if unsent and unsent == self._unsent else 0
-        self._unsent = unsent
+        unread = self.cycle and self.cycle.more_body and not self.cycle.response_complete
+        stalled = unsent == self._unsent if unsent else unread and not self._heard
+        self._stalls = self._stalls + 1 if stalled else 0
+        self._unsent, self._heard = unsent, False
         if self._stalls == _CHECKS:
             self.transport.abort()
         elif unsent or not self.transport.is_closing():

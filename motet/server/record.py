@@ -1,8 +1,9 @@
 """One request, utterance or response, as the metrics and its log line see it."""
 
 import asyncio
-import logging
+import contextlib
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Self
@@ -11,8 +12,6 @@ from motet.errors import RequestError
 from motet.server.errors import STATUS
 from motet.server.metrics import Metrics, Outcome, Transport
 from motet.speech.utterance import Utterance
-
-logger = logging.getLogger("motet")
 
 
 class Record:
@@ -82,7 +81,7 @@ class Record:
         self._ended = True
         self._count(outcome)
         first_audio = "-" if self._first_audio is None else f"{self._first_audio * 1000:.1f}"
-        logger.info(
+        _log(
             f"id={self._id} transport={self._transport} voice={self.voice}"
             f" characters={self.characters} first_audio_ms={first_audio}"
             f" audio_seconds={self._seconds:.2f} outcome={outcome}"
@@ -103,3 +102,11 @@ class Record:
                 metrics.guard_stops[reason].inc()
             if self.utterance.queue_seconds is not None:
                 metrics.queue_seconds.observe(self.utterance.queue_seconds)
+
+
+def _log(line: str) -> None:
+    """As `logging` would write it, which costs more than all the rest of a refusal."""
+    now = time.time()
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(now))
+    with contextlib.suppress(OSError):  # a full disk or a closed pipe must fail no request
+        sys.stderr.write(f"{stamp},{int(now % 1 * 1000):03} INFO {line}\n")

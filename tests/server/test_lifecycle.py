@@ -41,7 +41,7 @@ def test_a_request_that_turns_to_nan_fails_alone(small_server):
     alone = small_server.speak(**SHORT).content
     with Caller(small_server, ENDLESS) as listener:
         assert listener.response.status == 200
-        failed = small_server.speak(voice="serena", **SHORT)
+        failed = small_server.speak(voice="serena", stream=False, **SHORT)
         assert error_of(failed) == (500, "generation_failed", None)
         assert len(listener.response.read(20 * 3840)) == 20 * 3840
     small_server.wait_idle()
@@ -58,8 +58,8 @@ def test_health_waits_for_warm_up_and_a_dead_engine_ends_everything_visibly(endl
             assert server.metric("ready") == 0
         eventually(lambda: probe(server, "/health") == (200, "ready"), "it is ready")
         with (
-            Caller(server, ENDLESS) as plain,
-            Caller(server, ENDLESS | {"stream_format": "sse"}) as events,
+            Caller(server, ENDLESS | {"speed": 0.25}) as plain,  # so that both are admitted
+            Caller(server, ENDLESS | {"speed": 0.25, "stream_format": "sse"}) as events,
             Caller(server, ENDLESS | {"stream": False}) as file,
         ):
             assert (plain.response.status, events.response.status) == (200, 200)

@@ -17,11 +17,20 @@ def wait_for(server, **gauges):
     eventually(lambda: all(server.metric(k) == v for k, v in gauges.items()), gauges)
 
 
+@contextlib.contextmanager
+def both_slots_taken(server):
+    """By a listener and a whole file. A slow machine would not admit a second listener."""
+    with Caller(server, ENDLESS) as listener:
+        assert listener.response.status == 200
+        with Caller(server, ENDLESS | {"stream": False}) as file:
+            wait_for(server, streams_running=2)
+            yield listener, file
+
+
 def test_past_capacity_newcomers_get_503_and_listeners_go_on(small_server):
     refused = small_server.metric("requests_total", outcome="overloaded")
-    with Caller(small_server, ENDLESS) as first, Caller(small_server, ENDLESS) as second:
-        assert (first.response.status, second.response.status) == (200, 200)
-        with Caller(small_server, ENDLESS | SHORT) as waiting:
+    with both_slots_taken(small_server) as (first, second):
+        with Caller(small_server, ENDLESS | SHORT | {"stream": False}) as waiting:
             wait_for(small_server, streams_running=2, queue_depth=1)
             for _ in range(20):
                 response = small_server.speak()
@@ -31,7 +40,7 @@ def test_past_capacity_newcomers_get_503_and_listeners_go_on(small_server):
             assert len(first.response.read(10 * 3840)) == 10 * 3840
             second.close()
             assert len(waiting.response.read()) == 3 * 3840
-        assert small_server.speak(**SHORT).status_code == 200
+    assert small_server.speak(**SHORT).status_code == 200
     assert small_server.metric("requests_total", outcome="overloaded") == refused + 20
 
 
@@ -54,10 +63,19 @@ def test_leaving_cancels_a_running_request(small_server, delivery):
 
 
 def test_leaving_cancels_a_queued_request(small_server):
-    with Caller(small_server, ENDLESS), Caller(small_server, ENDLESS):
+    with both_slots_taken(small_server):
         with Caller(small_server, ENDLESS):
             wait_for(small_server, streams_running=2, queue_depth=1)
         wait_for(small_server, streams_running=2, queue_depth=0, requests_open=2)
+
+
+def test_a_caller_that_expects_100_continue_gets_it(tiny_server):
+    with socket.create_connection(tiny_server.address, PATIENCE) as caller:
+        head = "POST /v1/audio/speech HTTP/1.1\r\ncontent-length: 2\r\nexpect: 100-continue"
+        caller.sendall(f"{head}\r\n\r\n".encode())
+        assert caller.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        caller.sendall(b"{}")
+        assert b"missing_parameter" in caller.recv(999)  # in the head's own packet
 
 
 def test_leaving_in_the_middle_of_the_body_ends_the_request(tiny_server):
@@ -98,7 +116,7 @@ def test_a_slow_reader_pauses_only_its_own_stream_and_loses_nothing(endless):
         assert slow.response.status == 200
         eventually(resting, "the engine rests")
         assert steps[-1] < frames
-        assert len(server.speak(**SHORT).content) == 3 * 3840
+        assert len(server.speak(**SHORT, stream=False).content) == 3 * 3840
         assert len(slow.response.read()) == frames * 3840
 
 

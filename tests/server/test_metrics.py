@@ -81,7 +81,9 @@ def test_a_request_writes_one_line_without_its_text_or_the_key(small_server):
 )
 def test_underruns_are_gaps_that_the_server_caused(monkeypatch, paced, script, underruns):
     now = time.monotonic()
-    monkeypatch.setattr(record_module, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(
+        record_module, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: now})
+    )
     metrics = Metrics()
     with Record(metrics, "ws", "id", paced, lambda _: None) as record:
         for now, seconds in script:  # noqa: B007

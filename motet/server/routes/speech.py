@@ -15,6 +15,9 @@ from motet.speech.options import SpeechRequest
 
 PATH = "/v1/audio/speech"
 
+_FULL = RequestError("overloaded", "The server is full. Try again shortly.")
+_FULL_RESPONSE = error_response(_FULL)
+
 
 class SpeechEndpoint:
     """Plain ASGI: every chunk of every stream wakes each layer that stands around this one."""
@@ -28,7 +31,9 @@ class SpeechEndpoint:
             with service.record("http", scope["state"]["request_id"]) as record:
                 service.check_open()
                 if service.engine.full:  # before the body is read: a refusal must cost little
-                    raise RequestError("overloaded", "The server is full. Try again shortly.")
+                    record.fail(_FULL)
+                    await _FULL_RESPONSE(scope, receive, send)
+                    return
                 asked = SpeechRequest.parse(parse_json(await read_body(scope, receive)))
                 await self._speak(asked, record, scope, send)
         except RequestError as error:
