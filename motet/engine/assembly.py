@@ -1,6 +1,7 @@
 """Builds a warm batcher from settings and a checkpoint."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ from motet.models.placement import Placement
 from motet.models.prompt import Card
 from motet.models.source import Source
 
+NARROW = 512
+"""Up to this width a model gains nothing from threads within an operation. The step and the
+codec then have a core each."""
 WORKSPACE_BYTES = 2.5 * sizing.GB
 """Kept back on a GPU for CUDA's own context, the graphs' activations and the clip encoder's."""
 
@@ -98,6 +102,9 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
         budget = min(free, settings.gpu_memory * sizing.GB) if settings.gpu_memory else 0.9 * free
         memory = budget - torch.cuda.memory_reserved() - WORKSPACE_BYTES
     config, page_size = loaded.model.backbone.config, on.kernels.page_size
+    narrow = on.device.type == "cpu" and config.hidden <= NARROW
+    if narrow:
+        torch.set_num_threads(1)
     sizes = sizing.divide(
         settings,
         memory,
@@ -123,7 +130,7 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
             runner.rehearse()
             vocoder.rehearse()
     step, buckets = runner.warm_up()
-    costs = Costs(step, vocoder.warm_up(), buckets)
+    costs = Costs(step, vocoder.warm_up(), buckets, parallel=narrow and (os.cpu_count() or 1) > 1)
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
 

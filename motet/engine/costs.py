@@ -30,6 +30,8 @@ class Costs:
     codec: Line
     buckets: list[tuple[int, float]] = field(default_factory=list)
     """Rows and seconds, in order, where a step is padded to one of a few sizes."""
+    parallel: bool = False
+    """The codec takes no time from the step."""
     drift: float = 1.0
     """How much slower than at warm-up work now is: long contexts, or a busy machine."""
 
@@ -52,4 +54,5 @@ class Costs:
 
     def round(self, streams: float) -> float:
         """Seconds to make and decode one frame for each of so many streams."""
-        return (self.step(streams) + self.codec(streams)) * self.drift
+        times = self.step(streams), self.codec(streams)
+        return (max(times) if self.parallel else sum(times)) * self.drift

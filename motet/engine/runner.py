@@ -88,8 +88,10 @@ class Runner:
 
     def _captured_shapes(self) -> list[StepShape]:
         """A prompt's rows ride in the step, so that joining costs no extra pass."""
-        slots, sizes = self.slots.spare, buckets(self.max_rows)
-        shapes = {StepShape(size, size, False) for size in buckets(min(slots, 64))}
+        slots = self.slots.spare
+        # Past 16 rows the products work on 64 at a time, so the sizes between are no quicker.
+        sizes = [n for n in buckets(self.max_rows) if n <= 16 or n % 64 == 0 or n == self.max_rows]
+        shapes = {StepShape(size, size, False) for size in sizes if size <= min(slots, 64)}
         shapes.add(StepShape(slots, slots, False))
         for rows in sizes[1:]:
             half = min(size for size in sizes if 2 * size >= rows)

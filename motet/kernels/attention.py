@@ -1,13 +1,18 @@
 """Causal attention over a cache: head norms, RoPE, the cache write and the attention itself."""
 
 from dataclasses import dataclass
-from typing import cast
+from functools import cached_property
+from typing import TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motet.kernels.rows import Block, Rows
+from motet.kernels.norm import RmsNorm
+from motet.kernels.rows import Rows
+
+Places: TypeAlias = tuple[Tensor, Tensor]
+"""Pages, and offsets in them."""
 
 
 def rope_table(positions: int, head_dim: int, theta: float, device: torch.device) -> Tensor:
@@ -26,13 +31,13 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class _Plan:
-    """Where a block's positions lie in the cache, and which of them each query sees."""
+    """Where a batch's positions lie in the cache, and which of them each query sees."""
 
     cos: Tensor  # [queries, 1, head_dim]
     sin: Tensor
-    write: tuple[Tensor, Tensor]  # page and offset, [queries]
-    read: tuple[Tensor, Tensor]  # [runs, keys]
-    visible: Tensor  # [runs, 1, length, keys]
+    write: Places  # [queries]
+    reads: list[tuple[slice, Places, Tensor]]
+    """For each block: its queries, its keys [runs, keys], and a mask [runs, 1, length, keys]."""
 
 
 class Attention:
@@ -67,63 +72,58 @@ class Attention:
         `cache` is [pages, 2, page size, kv_heads, head_dim], keys then values; its first axis may
         be strided. The result is [entries * rate, heads * head_dim].
         """
-        qkv = qkv.unflatten(1, (-1, self.head_dim))
-        keys, values = cache.unbind(1)
-        plans = self._plans(rows, keys.shape[1])
-        queries = []
-        for block, plan in zip(rows.blocks, plans, strict=True):
-            part = qkv[block.entries.start * self.rate : block.entries.stop * self.rate]
-            qk, v = part.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
-            q, k = self._rotate(qk, plan).split([self.heads, self.kv_heads], dim=1)
-            keys[plan.write], values[plan.write] = k, v
-            queries.append(q.unflatten(0, (block.runs, -1)))
-        outputs = [
-            F.scaled_dot_product_attention(
-                q.transpose(1, 2),
-                keys[plan.read].transpose(1, 2),
-                values[plan.read].transpose(1, 2),
-                plan.visible,
-                enable_gqa=True,
-            )
-            .transpose(1, 2)
-            .reshape(-1, self.heads * self.head_dim)
-            for q, plan in zip(queries, plans, strict=True)
-        ]
+        qkv = qkv.reshape(len(qkv), -1, self.head_dim)
+        plan = self._plan(rows, cache.shape[2])
+        qk, v = qkv.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        if self._head_norm:
+            qk = self._head_norm(qk)
+        qk = (qk * plan.cos).addcmul_(qk.roll(self.head_dim // 2, 2), plan.sin).type_as(qk)
+        q, k = qk.split_with_sizes([self.heads, self.kv_heads], dim=1)
+        cache = cache.transpose(1, 2)
+        cache[plan.write] = torch.stack([k, v], dim=1)
+
+        outputs = []
+        for part, places, visible in plan.reads:
+            keys, values = cache[places].permute(2, 0, 3, 1, 4).unbind()
+            queries = q[part].view(len(keys), -1, self.heads, self.head_dim).transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            outputs.append(mixed.transpose(1, 2).reshape(-1, self.heads * self.head_dim))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _rotate(self, qk: Tensor, plan: _Plan) -> Tensor:
-        if self.norm:
-            qk = F.rms_norm(qk, qk.shape[2:], eps=self.norm.eps)
-            qk[:, : self.heads] *= self.norm.query
-            qk[:, self.heads :] *= self.norm.key
-        return (qk * plan.cos + qk.roll(self.head_dim // 2, 2) * plan.sin).to(qk.dtype)
+    @cached_property
+    def _head_norm(self) -> RmsNorm | None:
+        if not self.norm:
+            return None
+        weight = torch.stack([self.norm.query] * self.heads + [self.norm.key] * self.kv_heads)
+        return RmsNorm(self.head_dim, self.norm.eps, weight, weight.device)
 
-    def _plans(self, rows: Rows, page_size: int) -> list[_Plan]:
+    def _plan(self, rows: Rows, page_size: int) -> _Plan:
         key = (id(self.rope), self.window, self.rate, page_size)
-        if key not in rows.memo:
-            rows.memo[key] = [self._plan(block, rows.table, page_size) for block in rows.blocks]
-        return cast(list[_Plan], rows.memo[key])
+        if key in rows.memo:
+            return cast(_Plan, rows.memo[key])
 
-    def _plan(self, block: Block, table: Tensor | None, page_size: int) -> _Plan:
-        device, length, end = block.slots.device, block.length * self.rate, block.end * self.rate
-        window = min(self.window or end, end)
-        starts = block.starts[:, None] * self.rate
-        queries = starts + torch.arange(length, device=device)  # [runs, length]
-        span = torch.arange(min(end, window + length - 1), device=device)
-        keys = (starts - window + 1).clamp(min=0) + span  # [runs, keys]
-        distance = queries[:, None, :, None] - keys[:, None, None, :]
+        def locate(slots: Tensor, positions: Tensor) -> Places:
+            slots = slots[:, None].expand_as(positions)
+            pages = slots if rows.table is None else rows.table[slots, positions // page_size]
+            return pages.long(), positions % page_size
 
-        def locate(positions: Tensor) -> tuple[Tensor, Tensor]:
-            slots = block.slots[:, None].expand_as(positions)
-            pages = slots if table is None else table[slots, positions // page_size].long()
-            return pages, positions % page_size
+        def count(steps: int) -> Tensor:
+            return torch.arange(steps, device=self.rope.device)
 
-        pages, offsets = locate(queries)
-        cos, sin = self.rope[queries.flatten(), None].chunk(2, dim=2)
-        return _Plan(
-            cos=torch.cat([cos, cos], dim=2),
-            sin=torch.cat([-sin, sin], dim=2),
-            write=(pages.flatten(), offsets.flatten()),
-            read=locate(keys.minimum(queries[:, -1:])),  # a mask alone would let NaN through
-            visible=(distance >= 0) & (distance < window),
-        )
+        reads = []
+        for block in rows.blocks:
+            length, end = block.length * self.rate, block.end * self.rate
+            window, starts = min(self.window or end, end), block.starts[:, None] * self.rate
+            queries = starts + count(length)  # [runs, length]
+            keys = (starts - window + 1).clamp(min=0) + count(min(end, window + length - 1))
+            distance = queries[:, None, :, None] - keys[:, None, None, :]
+            part = slice(block.entries.start * self.rate, block.entries.stop * self.rate)
+            own = keys.minimum(queries[:, -1:])  # a mask alone would let a stale NaN through
+            reads.append((part, locate(block.slots, own), (distance >= 0) & (distance < window)))
+
+        positions = rows.positions[:, None] * self.rate + count(self.rate)
+        pages, offsets = locate(rows.slots, positions)
+        cos, sin = self.rope[positions.flatten(), None].chunk(2, dim=2)
+        cos, sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+        plan = rows.memo[key] = _Plan(cos, sin, (pages.flatten(), offsets.flatten()), reads)
+        return plan

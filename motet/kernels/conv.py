@@ -55,7 +55,8 @@ class Streaming:
         joined = torch.cat([history[slots, steps[:, : self.tail] % self.tail], chunks], dim=1)
         history[slots, steps[:, -self.tail :] % self.tail] = joined[:, -self.tail :]
         totals = frames.totals[block.entries][:: block.length, None]
-        joined[(steps < self.lag) | (steps >= self.lag + totals * self.rate)] = 0
+        outside = (steps < self.lag) | (steps >= self.lag + totals * self.rate)
+        joined[outside.nonzero(as_tuple=True)] = 0
         return joined
 
 
@@ -91,7 +92,8 @@ class Conv(Streaming):
 
     def __call__(self, x: Tensor, frames: Frames, residual: Tensor | None = None) -> Signal:
         if self.tail:
-            y = torch.cat([self._convolve(self._joined(x, frames, b)) for b in frames.blocks])
+            parts = [self._convolve(self._joined(x, frames, block)) for block in frames.blocks]
+            y = parts[0] if len(parts) == 1 else torch.cat(parts)
         else:
             y = F.linear(x, self.weight[:, 0], self.bias)
         if residual is not None:

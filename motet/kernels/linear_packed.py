@@ -7,10 +7,10 @@ holds exactly, so half of float32's bytes can be left unread at no loss.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from motet.kernels.linear import Linear
+from motet.kernels.norm import RmsNorm
 
 
 class PackedLinear(Linear):
@@ -20,7 +20,8 @@ class PackedLinear(Linear):
         self, weight: Tensor, bias: Tensor | None, norm: Tensor | None, **options: Any
     ) -> None:
         super().__init__(weight.to("meta"), bias, **options)
-        self._norm = norm
+        gain = 1.0 if norm is None else norm
+        self._norm = RmsNorm(weight.shape[1], self.rms_eps or 0, gain, weight.device)
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
 
     @staticmethod
@@ -33,7 +34,7 @@ class PackedLinear(Linear):
         return bool((weight.half() - weight).norm() <= 2**-24 * weight.norm())
 
     def normalise(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[1:], self._norm, self.rms_eps)
+        return self._norm(x)
 
     def multiply(self, x: Tensor) -> Tensor:
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)

@@ -9,6 +9,8 @@ from torch import Tensor
 GREEDY_BELOW = 1e-5
 """A temperature up to this takes the arg-max, the lowest id on a tie."""
 
+NOISE_AHEAD = 16
+
 # SplitMix64's constants, as signed integers.
 GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
@@ -30,6 +32,23 @@ class Draws:
     @cached_property
     def keys(self) -> Tensor:
         return _mix(_mix(self.seeds[self.slots]) + (self.steps[self.slots].long() + 1) * GOLDEN)
+
+    @cached_property
+    def _noises(self) -> dict[tuple[int, int], Tensor]:
+        return {}
+
+    def noise(self, channel: int, count: int, vocab: int) -> Tensor:
+        """Gumbel noise [batch, count, vocab], made a few channels ahead for the draws to come."""
+        if (channel, vocab) not in self._noises or count > 1:
+            ahead = NOISE_AHEAD if count == 1 and channel else count
+            channels = torch.arange(channel, channel + ahead, device=self.slots.device)[:, None]
+            counters = (channels << 32) + torch.arange(vocab, device=self.slots.device)
+            bits = _mix(self.keys[:, None, None] + counters * GOLDEN) >> 41 & (1 << 23) - 1
+            gumbel = -(-((bits.float() + 0.5) / (1 << 23)).log()).log()
+            if count > 1:
+                return gumbel
+            self._noises.update({(channel + i, vocab): g for i, g in enumerate(gumbel.split(1, 1))})
+        return self._noises[channel, vocab]
 
 
 def _mix(z: Tensor) -> Tensor:
@@ -60,17 +79,14 @@ class Sampler:
         scores = logits / temperature.clamp(min=GREEDY_BELOW)
 
         ranked = scores.sort(descending=True).values
-        k = torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long()
-        in_top_k = ranked >= ranked.gather(2, (k - 1).expand(batch, n, 1))
-        chances = ranked.masked_fill(~in_top_k, -torch.inf).softmax(2)
-        kept = in_top_k & ((chances.cumsum(2) - chances < top_p) | (top_p >= 1))
-        floor = ranked.masked_fill(~kept, torch.inf).amin(2, keepdim=True)
+        last = torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long() - 1
+        floor = ranked.gather(2, last.expand(batch, n, 1))
+        if (top_p < 1).any():
+            chances = ranked.masked_fill(ranked < floor, -torch.inf).softmax(2)
+            kept = (ranked >= floor) & ((chances.cumsum(2) - chances < top_p) | (top_p >= 1))
+            floor = ranked.masked_fill(~kept, torch.inf).amin(2, keepdim=True)
 
-        channels = torch.arange(channel, channel + n, device=logits.device)[:, None]
-        counters = (channels << 32) + torch.arange(vocab, device=logits.device)
-        bits = _mix(draws.keys[:, None, None] + counters * GOLDEN) >> 41 & (1 << 23) - 1
-        gumbel = -(-((bits.float() + 0.5) / (1 << 23)).log()).log()
-        noisy = (scores + gumbel).masked_fill(scores < floor, -torch.inf)
+        noisy = (scores + draws.noise(channel, n, vocab)).masked_fill_(scores < floor, -torch.inf)
         return torch.where(temperature <= GREEDY_BELOW, logits, noisy).argmax(2).int()
 
     def and_embed(
