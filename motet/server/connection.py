@@ -1,4 +1,4 @@
-"""What ASGI cannot say of a connection: it has gone, its reader has stalled, break it off."""
+"""What ASGI cannot say of a connection: it has gone, its client has stalled, break it off."""
 
 import asyncio
 from typing import NoReturn, cast
@@ -9,7 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from motet.server.limits import MAX_HEAD_BYTES, STALL_SECONDS
 
 _CHECKS = 6
-"""Looks at the write buffer within `STALL_SECONDS`. One timer a connection, none a write."""
+"""Looks for progress within `STALL_SECONDS`. One timer a connection, none a write."""
 
 
 class _HeadWithBody:

@@ -29,17 +29,19 @@ def both_slots_taken(server):
 
 def test_past_capacity_newcomers_get_503_and_listeners_go_on(small_server):
     refused = small_server.metric("requests_total", outcome="overloaded")
-    with both_slots_taken(small_server) as (first, second):
-        with Caller(small_server, ENDLESS | SHORT | {"stream": False}) as waiting:
-            wait_for(small_server, streams_running=2, queue_depth=1)
-            for _ in range(20):
-                response = small_server.speak()
-                assert error_of(response) == (503, "overloaded", None)
-                assert response.headers["retry-after"] == "1"
-            assert small_server.http.get("/ready").status_code == 200
-            assert len(first.response.read(10 * 3840)) == 10 * 3840
-            second.close()
-            assert len(waiting.response.read()) == 3 * 3840
+    with (
+        both_slots_taken(small_server) as (first, second),
+        Caller(small_server, ENDLESS | SHORT | {"stream": False}) as waiting,
+    ):
+        wait_for(small_server, streams_running=2, queue_depth=1)
+        for _ in range(20):
+            response = small_server.speak()
+            assert error_of(response) == (503, "overloaded", None)
+            assert response.headers["retry-after"] == "1"
+        assert small_server.http.get("/ready").status_code == 200
+        assert len(first.response.read(10 * 3840)) == 10 * 3840
+        second.close()
+        assert len(waiting.response.read()) == 3 * 3840
     assert small_server.speak(**SHORT).status_code == 200
     assert small_server.metric("requests_total", outcome="overloaded") == refused + 20
 
