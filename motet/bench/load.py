@@ -150,6 +150,6 @@ async def _apply(
 
 
 async def _sleep_until(moment: float) -> None:
-    # Timers are rounded to a millisecond, so one sleep may end early.
+    # A timer is rounded to a millisecond, and Linux lets it run over by a thousandth of its length.
     while (left := moment - time.monotonic()) > 0:  # noqa: ASYNC110
-        await asyncio.sleep(left)
+        await asyncio.sleep(min(left - 0.001, 0.05))

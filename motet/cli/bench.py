@@ -116,7 +116,7 @@ def bench_suite(
     flags: Annotated[
         list[str] | None, typer.Argument(help="After --, more flags for motet serve.")
     ] = None,
-    quick: Annotated[bool, typer.Option(help="About a minute of load in all.")] = False,
+    quick: Annotated[bool, typer.Option(help="Under a minute and a half of load.")] = False,
     levels: Annotated[
         str | None, typer.Option(help=f"In place of the family's own. {_LEVELS_HELP}")
     ] = None,

@@ -53,6 +53,7 @@ class Batcher:
         self._frames_came = False
         self._opening = False
         self._gather_until = 0.0
+        self._decoding, self._decoding_since = 0, 0.0  # frames in the vocoder's call
 
     @property
     def busy(self) -> bool:
@@ -135,7 +136,7 @@ class Batcher:
         if self.steps:
             self.steps[0].started = now
         if not step.plan.filling:
-            self.scheduler.costs.observe(step.plan.rows, now - step.started)
+            self.scheduler.costs.step.observe(step.plan.rows, now - step.started)
         self._step_count += 1
         self._recent_steps.append((step.plan.rows, now - step.started))
         self._frames_came = True
@@ -164,12 +165,15 @@ class Batcher:
         running = self.scheduler.running
         self.vocoder.launch(running, now, self.scheduler.costs)
         frames = sum(chunk.end - chunk.start for chunk in self.vocoder.chunks)
+        self._decoding, self._decoding_since = frames, now
         self._frames_came = frames > 0  # more may be due
         if 0 < frames < self.vocoder.most and len(running) < self.vocoder.most / 4:
             self._gather_until = now + min(GATHER_SECONDS_A_STREAM * len(running), GATHER_SECONDS)
 
     def _emit(self) -> None:
-        now = self.clock()
+        now, costs = self.clock(), self.scheduler.costs
+        costs.codec.observe(self._decoding, now - self._decoding_since)
+        cushion = costs.cushion(len(self.scheduler.running))
         for stream, pcm in self.vocoder.collect():
             if stream.gone:
                 continue
@@ -177,7 +181,7 @@ class Batcher:
                 self._fail(stream, "generation_failed", "The codec's audio is not finite.")
                 continue
             if pcm:
-                self.events.append(m.Audio(stream.id, pcm))
+                self.events.append(m.Audio(stream.id, pcm, cushion))
                 if stream.starts_at is None:
                     stream.starts_at = now
             self._finish_if_decoded(stream)

@@ -32,13 +32,14 @@ def next_chunks(
     """
     alone, due = len(streams) == 1, []
     round_seconds = 0 if alone else costs.round(len(streams))
+    hurry_at = now + max(HURRY_SECONDS, 1.25 * costs.cushion(len(streams)))
     for stream in streams:
         start = stream.decoded
         total = stream.frames + (stream.format.flush_frames if stream.ending else 0)
         if start == total:
             continue
         deadline = stream.deadline(start) if stream.job.paced else now + UNHURRIED_SECONDS
-        hurried = not alone and deadline is not None and deadline < now + HURRY_SECONDS
+        hurried = not alone and deadline is not None and deadline < hurry_at
         heard = start - stream.quiet_frames
         if start < stream.primer_frames:  # decoded apart, so that the state after it can be kept
             total = wanted = stream.primer_frames
@@ -57,7 +58,7 @@ def next_chunks(
     # As a step does, a call ends well before the first deadline, but leaves out no hurried frame.
     room = most
     if not alone and (slacks := [s.slack(s.decoded, now) for s in streams if s.job.paced]):
-        room = costs.frames_within(min(slacks) / 4)
+        room = costs.codec.within(min(slacks) / 4)
     chunks, used = [], 0
     for deadline, stream, end in sorted(due, key=itemgetter(0)):
         free = min(max(room - used, CUSHION_FRAMES * (deadline < now + HURRY_SECONDS)), most - used)

@@ -1,14 +1,20 @@
-"""How long work takes on this machine: measured at warm-up, and corrected by every step."""
+"""How long work takes on this machine: measured at warm-up, and corrected as it is done."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Self
 
+MOST_CUSHION_SECONDS = 0.8
 
-@dataclass(frozen=True)
+
+@dataclass
 class Line:
+    """Seconds for a batch of so many items."""
+
     fixed: float
     each: float
+    drift: float = 1.0
+    """How much slower than at warm-up it now is: long contexts, or a busy machine."""
 
     @classmethod
     def through(cls, one: float, many: float, count: int) -> Self:
@@ -17,11 +23,14 @@ class Line:
         return cls(one - each, each)
 
     def __call__(self, count: float) -> float:
-        return self.fixed + self.each * count
+        return (self.fixed + self.each * count) * self.drift
+
+    def observe(self, count: int, seconds: float) -> None:
+        self.drift *= 1 + 0.05 * (min(seconds / self(count), 2) - 1)
 
     def within(self, seconds: float) -> int:
         """How many items take so long, but no fewer than are worth the fixed cost."""
-        return int(max(seconds - self.fixed, self.fixed, self.each) / self.each)
+        return int(max(seconds / self.drift - self.fixed, self.fixed, self.each) / self.each)
 
 
 @dataclass
@@ -32,14 +41,6 @@ class Costs:
     """Rows and seconds, in order, where a step is padded to one of a few sizes."""
     parallel: bool = False
     """The codec takes no time from the step."""
-    drift: float = 1.0
-    """How much slower than at warm-up work now is: long contexts, or a busy machine."""
-
-    def observe(self, rows: int, seconds: float) -> None:
-        self.drift += 0.02 * (min(seconds / self.step(rows), 2 * self.drift) - self.drift)
-
-    def rows_within(self, seconds: float) -> int:
-        return self.step.within(seconds / self.drift)
 
     def best_rows(self, rows: int) -> int:
         """`rows`, or the bucket below if that makes more of them a second."""
@@ -49,10 +50,11 @@ class Costs:
         (fewer, shorter), (_, seconds) = self.buckets[index - 1 : index + 1]
         return fewer if fewer / shorter > rows / seconds else rows
 
-    def frames_within(self, seconds: float) -> int:
-        return self.codec.within(seconds / self.drift)
-
     def round(self, streams: float) -> float:
-        """Seconds to make and decode one frame for each of so many streams."""
+        """Seconds between one frame and the next, for each of so many streams."""
         times = self.step(streams), self.codec(streams)
-        return (max(times) if self.parallel else sum(times)) * self.drift
+        return max(times) if self.parallel else sum(times)
+
+    def cushion(self, streams: int) -> float:
+        """Audio that keeps a listener going while a frame waits its turn, is made and decoded."""
+        return min(3 * (self.step(streams) + self.codec(streams)), MOST_CUSHION_SECONDS)

@@ -154,5 +154,5 @@ class GraphLane(Lane[Shape]):
 
 def buckets(most: int) -> list[int]:
     """Sizes to capture, up to `most`."""
-    sizes = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, *range(256, 512, 64))
+    sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32))
     return [size for size in (*sizes, *range(512, most, 128)) if size < most] + [most]

@@ -84,6 +84,8 @@ class Ready:
 class Audio:
     id: int
     pcm: bytes  # signed 16-bit mono at the card's sample rate, never empty
+    cushion: float = 0.0
+    """Seconds of audio to have in hand before playback begins, at the engine's present load."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,7 +117,7 @@ class Scheduler:
     def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
         """Rows in this step: few enough that it ends well before the first deadline."""
         slack = min((s.slack(s.frames, now) for _, s in queue if s.job.paced), default=None)
-        most = self.max_rows if slack is None else self.costs.rows_within(slack / 3)
+        most = self.max_rows if slack is None else self.costs.step.within(slack / 3)
         most = min(most, self.max_rows)
         wanted = [(due, s.prompt_length + s.launched - s.filled) for due, s in queue]
         urgent = sum(rows for due, rows in wanted if due <= now + URGENT_SECONDS)

@@ -101,14 +101,13 @@ class Sentence:
             for pcm in chunks:
                 yield pcm
         else:
-            sent, sliver, began = False, b"", time.monotonic()
+            sent, held = False, b""
             async for pcm in self._attempt():
-                if not sent and self._would_run_dry(pcm, time.monotonic() - began):
-                    sent, sliver = True, pcm
-                    continue
-                pcm, sent, sliver = sliver + pcm, True, b""
-                yield pcm
-            self._tail = sliver + self._tail
+                held += pcm
+                if sent or self._is_enough_to_start(held):
+                    sent, pcm, held = True, held, b""
+                    yield pcm
+            sent, self._tail = sent or bool(held), held + self._tail
             if not sent and self._retry():
                 async for pcm in self._attempt():
                     yield pcm
@@ -116,11 +115,11 @@ class Sentence:
         if self._tail:
             yield self._tail
 
-    def _would_run_dry(self, first: bytes, waited: float) -> bool:
-        """Trimming may leave less than a frame, which a slow engine cannot follow up in time."""
-        card = self._plan.card
-        applies = not (self.job.starts_at or self.job.prompt.live or self._plan.options.raw)
-        return applies and len(first) < 2 * card.hop and waited > card.frame_seconds
+    def _is_enough_to_start(self, audio: bytes) -> bool:
+        """Only here is it known how much is left to hear once the lead-in has been trimmed."""
+        if self.job.starts_at or self.job.prompt.live:
+            return True
+        return len(audio) / self._byte_rate / self.job.speed >= self._generation.cushion
 
     async def _gather(self, on_progress: Callable[[], None]) -> list[bytes] | RequestError:
         """A failure is returned, since nobody may be left to catch it."""

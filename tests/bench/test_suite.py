@@ -83,7 +83,7 @@ def test_a_suite_leaves_three_of_its_eight_minutes_for_starting_and_draining(nam
 
     assert name in RECIPES
     assert seconds(quick=False) <= 300
-    assert seconds(quick=True) <= 65
+    assert seconds(quick=True) <= 90
 
 
 @pytest.mark.slow

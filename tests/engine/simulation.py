@@ -4,6 +4,7 @@ The pretend KV cache records which row each place holds, and every draw checks i
 """
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,7 +99,9 @@ class World:
     def __init__(self, machine, slots, pages, page_size=4, max_queue=1000, checked=True):
         self.now, self.checked, self.slots = 0.0, checked, slots
         self.pool = PagePool(pages, page_size)
-        self.scheduler = Scheduler(self.pool, slots, max(32, slots * 3 // 2), Costs(*machine))
+        self.scheduler = Scheduler(
+            self.pool, slots, max(32, slots * 3 // 2), Costs(*map(replace, machine))
+        )
         device = Device(self, *machine)
         self.batcher = Batcher(
             self.scheduler, device, device, pages * page_size, max_queue, lambda: self.now

@@ -73,10 +73,10 @@ class ScriptedEngine(Engine):
     def sent(self, kind):
         return [command for command in self.commands if isinstance(command, kind)]
 
-    def play(self, index, samples):
+    def play(self, index, samples, cushion=0.0):
         step = self.frames_a_chunk * self.prompter.card.hop
         for start in range(0, len(samples), step):
-            self._route(Audio(self.ids[index], samples[start : start + step].tobytes()))
+            self._route(Audio(self.ids[index], samples[start : start + step].tobytes(), cushion))
 
     def finish(self, index, frames=1, reason="stop"):
         codes = np.full(

@@ -132,16 +132,16 @@ async def test_the_engine_is_told_how_far_trimming_has_put_it_behind(monkeypatch
     assert speaker.engine.sent(Retime)[-1].starts_at == pytest.approx(100 - 0.4 / 2)
 
 
-@pytest.mark.parametrize(("delay", "chunks"), [(0.02, [0.05, 0.08]), (0.2, [0.13])])
-async def test_a_sliver_left_by_trimming_waits_for_more_only_on_a_slow_engine(
-    monkeypatch, delay, chunks
-):
-    monkeypatch.setattr("time.monotonic", lambda: 100.0)
+@pytest.mark.parametrize(
+    ("cushion", "chunks"), [(0.01, [0.05, 0.08, 0.08]), (0.1, [0.13, 0.08]), (0.8, [0.21])]
+)
+async def test_playback_starts_once_trimming_leaves_the_engines_cushion(cushion, chunks):
     speaker = scripted(None, frames_a_chunk=1)
     heard = Heard(speaker.speak(await plan_for(speaker), "Hello."))
     await settle()
-    monkeypatch.setattr("time.monotonic", lambda: 100.0 + delay)
-    speaker.engine.play(0, take(hush(0.05), tone(0.11)))
+    for frame in np.split(take(hush(0.05), tone(0.19)), 3):
+        speaker.engine.play(0, frame, cushion)
+        await settle()
     speaker.engine.finish(0)
     await heard.task
     assert [seconds(event) for event in heard.events if isinstance(event, bytes)] == chunks
