@@ -172,7 +172,7 @@ class Batcher:
 
     def _emit(self) -> None:
         now, costs = self.clock(), self.scheduler.costs
-        costs.codec.observe(self._decoding, now - self._decoding_since)
+        costs.observe_codec(self._decoding, now - self._decoding_since)
         cushion = costs.cushion(len(self.scheduler.running))
         for stream, pcm in self.vocoder.collect():
             if stream.gone:

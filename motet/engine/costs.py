@@ -42,6 +42,13 @@ class Costs:
     parallel: bool = False
     """The codec takes no time from the step."""
 
+    def observe_codec(self, frames: int, seconds: float) -> None:
+        """Where it takes turns with the step, a call's time is mostly waiting and says little."""
+        if self.parallel:
+            self.codec.observe(frames, seconds)
+        else:
+            self.codec.drift = self.step.drift
+
     def best_rows(self, rows: int) -> int:
         """`rows`, or the bucket below if that makes more of them a second."""
         index = bisect_left(self.buckets, (rows,))

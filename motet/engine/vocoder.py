@@ -45,7 +45,7 @@ class Vocoder:
         self._primed: OrderedDict[bytes, int] = OrderedDict()
         self._pending: Pending | None = None
         self.lane: Lane[int] = (
-            GraphLane(self._decode, device, priority=-1)
+            GraphLane(self._decode, device, priority=-1)  # above the step's
             if graphs
             else Lane(self._decode, device, side_thread(device), wake)
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from motet.engine import messages as m
+from motet.engine.costs import Costs, Line
 from motet.engine.scheduler import QUEUE_SECONDS
 from tests.engine.simulation import GPU, SLOW, World, job
 
@@ -145,6 +146,15 @@ def test_live_text_waits_for_its_words_and_what_exists_is_heard_meanwhile():
     world.batcher.handle(m.Feed(id, (6, 0), final=True))
     world.finish(within=1)
     assert world.frames[id] == 20
+
+
+def test_a_codec_that_waits_its_turn_on_the_device_is_not_taken_for_a_slow_one():
+    shared, apart = (Costs(Line(0.005, 2e-5), Line(0.002, 1e-5), parallel=p) for p in (False, True))
+    for _ in range(200):
+        shared.observe_codec(8, 0.03)
+        apart.observe_codec(8, 0.03)
+    assert shared.round(350) == pytest.approx(0.0175)
+    assert apart.codec(8) == pytest.approx(0.03, rel=0.01)
 
 
 def test_chunks_start_at_one_frame_and_grow():
