@@ -12,7 +12,8 @@ spec:
       pods:
         metric: {name: motet_queue_depth}
         target: {type: AverageValue, averageValue: "2"}
-    # A new replica takes a minute or more, so this one acts earlier. Set it for your GPU and model.
+    # A new replica takes a minute or more, so this one acts earlier. Set it for your GPU and model:
+    # Qwen 1.7B on an H100 runs about 25 at 100 requests a second, and 105 at 300.
     - type: Pods
       pods:
         metric: {name: motet_streams_running}

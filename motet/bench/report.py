@@ -28,14 +28,18 @@ class Report:
     json_path: Path | None = None
     plot_path: Path | None = None
     summaries: list[Summary] = field(default_factory=list)
+    plotted: list[Summary] = field(default_factory=list)
+    """Not the levels that follow another with no pause: their latency is that one's doing."""
 
     def measure(self, generator: LoadGenerator, chains: Iterable[Chain]) -> None:
         """Run the levels. The JSON is rewritten after each, so a run that is cut short has it."""
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
         self.write_json()
         for chain in chains:
-            for summary in _run_with_progress(generator, chain, console):
-                self.summaries.append(summary)
+            summaries = _run_with_progress(generator, chain, console)
+            self.summaries += summaries
+            self.plotted.append(summaries[0])
+            for summary in summaries:
                 console.print(_line(summary), markup=False, soft_wrap=True)
             self.write_json()
         console.print(self._table())
@@ -84,7 +88,7 @@ class Report:
         from matplotlib.ticker import LogFormatter
 
         curves: dict[str, list[tuple[float, float, Summary]]] = {}
-        for each in self.summaries:
+        for each in self.plotted:
             if each.first_audio_ms and each.audio_seconds_per_second:
                 label = "Poisson" if each.level.rate else "closed loop"
                 label += f", {each.level.clone} clip" if each.level.clone else ""

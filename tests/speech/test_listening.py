@@ -1,7 +1,6 @@
 """Whisper listens to the demo model."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,8 +19,8 @@ def rate_one_by_one(demo):
 
 
 def rate(demo, **options):
-    with ThreadPoolExecutor(len(LINES)) as threads:
-        spoken = list(threads.map(lambda line: demo.say(line, language="en", **options), LINES))
+    # One at a time, since a batch's rounding can turn a near tie and with it the score.
+    spoken = [demo.say(line, language="en", **options) for line in LINES]
     assert {speech.finish_reason for speech in spoken} == {"stop"}
     return word_error_rate(LINES, transcribe_all([speech.audio for speech in spoken]))
 
