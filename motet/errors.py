@@ -1,5 +1,7 @@
 """The failures that motet explains in a sentence, with no traceback."""
 
+FULL = "The server is full. Try again shortly."
+
 
 class MotetError(Exception):
     """Base of every error whose message is meant for the user."""

@@ -12,6 +12,7 @@ from motet.engine.runner import Runner
 from motet.engine.scheduler import Plan, Scheduler
 from motet.engine.stream import Stream
 from motet.engine.vocoder import Vocoder
+from motet.errors import FULL
 
 LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
 """Host time to plan and launch a step, with a margin."""
@@ -105,7 +106,7 @@ class Batcher:
         for stream in plan.joined:
             self.vocoder.join(stream)
         for stream in self.scheduler.refused(now, self.max_queue):
-            self._fail(stream, "overloaded", "The server is full. Try again shortly.")
+            self._fail(stream, "overloaded", FULL)
 
     def stats(self) -> m.Stats:
         scheduler, pool = self.scheduler, self.scheduler.pool

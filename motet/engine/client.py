@@ -25,7 +25,7 @@ from motet.engine.messages import (
     Submit,
 )
 from motet.engine.settings import Settings
-from motet.errors import RequestError, StartupError
+from motet.errors import FULL, RequestError, StartupError
 from motet.models import registry
 from motet.models.prompt import EncodedClip, Prompter, Samples
 
@@ -120,7 +120,7 @@ class Engine:
         """Queue a job at once. The engine may still refuse it, which the iteration raises."""
         self._check_ready()
         if self.full and not job.accepted:
-            raise RequestError("overloaded", "The server is full. Try again shortly.")
+            raise RequestError("overloaded", FULL)
         backlog_limit = int(BACKLOG_SECONDS * self.prompter.card.sample_rate) * 2
         generation = Generation(next(self._ids), self._send, backlog_limit)
         self._generations[generation.id] = generation

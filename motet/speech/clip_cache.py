@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 from motet.engine.client import Engine
-from motet.errors import RequestError
+from motet.errors import FULL, RequestError
 from motet.models.prompt import EncodedClip, Samples
 from motet.speech import clips
 
@@ -77,7 +77,7 @@ class ClipCache:
             self.on_lookup("hit")
             return await self._encoding.join(key)
         if self._engine.full:
-            raise RequestError("overloaded", "The server is full. Try again shortly.")
+            raise RequestError("overloaded", FULL)
         samples = await self._decoding.share(
             (digest, field), lambda: asyncio.to_thread(clips.load, file, rate, field)
         )

@@ -4,7 +4,7 @@ import time
 
 from starlette.types import Receive, Scope, Send
 
-from motet.errors import RequestError
+from motet.errors import FULL, RequestError
 from motet.server.bodies import parse_json, read_body
 from motet.server.errors import error_response
 from motet.server.record import Record
@@ -15,7 +15,7 @@ from motet.speech.options import SpeechRequest
 
 PATH = "/v1/audio/speech"
 
-_FULL = RequestError("overloaded", "The server is full. Try again shortly.")
+_FULL = RequestError("overloaded", FULL)
 _FULL_RESPONSE = error_response(_FULL)
 
 
