@@ -54,7 +54,6 @@ class Batcher:
         self._frames_came = False
         self._opening = False
         self._gather_until = 0.0
-        self._decoding, self._decoding_since = 0, 0.0  # frames in the vocoder's call
 
     @property
     def busy(self) -> bool:
@@ -165,15 +164,14 @@ class Batcher:
     def _decode(self, now: float) -> None:
         running = self.scheduler.running
         self.vocoder.launch(running, now, self.scheduler.costs)
-        frames = sum(chunk.end - chunk.start for chunk in self.vocoder.chunks)
-        self._decoding, self._decoding_since = frames, now
+        frames = self.vocoder.frames
         self._frames_came = frames > 0  # more may be due
         if 0 < frames < self.vocoder.most and len(running) < self.vocoder.most / 4:
             self._gather_until = now + min(GATHER_SECONDS_A_STREAM * len(running), GATHER_SECONDS)
 
     def _emit(self) -> None:
         now, costs = self.clock(), self.scheduler.costs
-        costs.observe_codec(self._decoding, now - self._decoding_since)
+        costs.observe_codec(self.vocoder.frames, self.vocoder.lane.seconds)
         cushion = costs.cushion(len(self.scheduler.running))
         for stream, pcm in self.vocoder.collect():
             if stream.gone:

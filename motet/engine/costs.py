@@ -59,8 +59,9 @@ class Costs:
 
     def round(self, streams: float) -> float:
         """Seconds between one frame and the next, for each of so many streams."""
-        times = self.step(streams), self.codec(streams)
-        return max(times) if self.parallel else sum(times)
+        if self.parallel:  # a codec that falls behind takes larger calls, so its fixed cost fades
+            return max(self.step(streams), self.codec(streams) - self.codec(0))
+        return self.step(streams) + self.codec(streams)
 
     def cushion(self, streams: int) -> float:
         """Audio that keeps a listener going while a frame waits its turn, is made and decoded."""

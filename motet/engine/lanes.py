@@ -44,6 +44,8 @@ class Lane(Generic[Shape]):
 
     padded = False
     """Only the shapes that were prepared can be launched."""
+    seconds = 0.0
+    """That the last eager launch ran for."""
 
     def __init__(
         self,
@@ -76,9 +78,12 @@ class Lane(Generic[Shape]):
 
         @torch.inference_mode()
         def run() -> Array:
+            start = time.perf_counter()
             for action in actions:
                 action()
-            return self._function(shape, torch.from_numpy(values).to(self._device)).cpu().numpy()
+            output = self._function(shape, torch.from_numpy(values).to(self._device)).cpu()
+            self.seconds = time.perf_counter() - start
+            return output.numpy()
 
         future = self._executor.submit(run)
         future.add_done_callback(lambda _: self._wake())

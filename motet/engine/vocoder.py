@@ -56,6 +56,11 @@ class Vocoder:
         # and by a quarter up to 0.8.
         self._growth = 2 if graphs else 4
 
+    @property
+    def frames(self) -> int:
+        """In flight."""
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
+
     def rehearse(self) -> None:
         for size in self._sizes:
             self.lane.rehearse(size, self._pack([], size))
@@ -79,7 +84,7 @@ class Vocoder:
         self.chunks = next_chunks(streams, now, costs, self.most, self._growth)
         if not self.chunks:
             return
-        size = sum(chunk.end - chunk.start for chunk in self.chunks)
+        size = self.frames
         if self.lane.padded:
             size = next(bucket for bucket in self._sizes if bucket >= size)
         else:

@@ -15,6 +15,7 @@ from motet.engine.chunking import next_chunks
 from motet.engine.costs import Costs, Line
 from motet.engine.scheduler import Scheduler
 from motet.engine.stream import Format
+from motet.engine.vocoder import Vocoder
 from motet.kv_cache.pool import PagePool
 from motet.models.prompt import Draw, Prompt, Sampling
 
@@ -35,6 +36,8 @@ class Device:
     format = FORMAT
     primed_frames = 0
     most = 256
+    lane = SimpleNamespace(seconds=0.0)
+    frames = Vocoder.frames
 
     def __init__(self, world, step, codec):
         self.world, self.step, self.codec = world, step, codec
@@ -83,7 +86,7 @@ class Device:
     def _decode(self, streams, now, costs):
         self.chunks = next_chunks(streams, now, costs, self.most, growth=2)
         if self.chunks:
-            seconds = self.codec(sum(chunk.end - chunk.start for chunk in self.chunks))
+            seconds = self.codec(self.frames)
             self.codec_until = now + seconds
             self.busy_until = max(now, self.busy_until) + seconds  # they share the device
 

@@ -155,6 +155,7 @@ def test_a_codec_that_waits_its_turn_on_the_device_is_not_taken_for_a_slow_one()
         apart.observe_codec(8, 0.03)
     assert shared.round(350) == pytest.approx(0.0175)
     assert apart.codec(8) == pytest.approx(0.03, rel=0.01)
+    assert apart.round(10) == apart.step(10)  # its fixed cost keeps nobody out
 
 
 def test_chunks_start_at_one_frame_and_grow():
