@@ -107,10 +107,6 @@ class Engine:
         return self._failure
 
     @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
-
-    @property
     def full(self) -> bool:
         """Whether a new request would be refused: a way to say so before doing any work for it."""
         places = self.info.max_streams + self.settings.max_queue
