@@ -120,7 +120,12 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
     pages = Pages(config.layers, shape, sizes.pages, sizes.streams, context, on.dtype, on.device)
     runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
     format = Format(
-        loaded.model.codebooks, card.hop, card.sample_rate, loaded.codec.lag, card.extra_steps
+        loaded.model.codebooks,
+        card.hop,
+        card.sample_rate,
+        loaded.codec.lag,
+        card.delay_steps,
+        card.silent_frames,
     )
     vocoder = Vocoder(loaded.codec, format, sizes.streams, sizes.voices, on.device, graphs, wake)
     if graphs:

@@ -26,7 +26,8 @@ def next_chunks(
 ) -> list[Chunk]:
     """Up to `most` frames, the nearest deadline first. The streams are advanced past them.
 
-    Chunks start at one frame and double up to MAX_CHUNK, but a listener who is nearly dry gets
+    The first chunk ends with the first frame of sound: a call before that would only slow the step
+    that makes it. Chunks then double up to MAX_CHUNK, but a listener who is nearly dry gets
     whatever exists. A stream that runs alone waits for a `growth`th of what it has heard, whatever
     the clock says, so that its rounding, and with it every sample, repeats.
     """
@@ -45,7 +46,8 @@ def next_chunks(
             total = wanted = stream.primer_frames
         elif heard <= 0:
             loaded = round_seconds > stream.pace / 4
-            wanted = stream.quiet_frames + (CUSHION_FRAMES if loaded else 1)
+            first = CUSHION_FRAMES if loaded else stream.format.silent_frames + 1
+            wanted = stream.quiet_frames + first
         else:
             wanted = start + (max(1, heard // growth) if alone else heard)
         wanted = min(wanted, start + MAX_CHUNK)

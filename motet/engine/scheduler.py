@@ -90,8 +90,7 @@ class Scheduler:
             free = max(room - plan.rows, due < now + URGENT_SECONDS)
             if free == 0:
                 break
-            end = stream.prompt_length + stream.launched
-            if end > len(stream.pages) * self.pool.page_size:
+            if stream.positions > len(stream.pages) * self.pool.page_size:
                 # Whoever has lost its pages takes others' only from streams far ahead of it.
                 # Otherwise two streams would evict each other at every step.
                 bar = due if stream.pages else max(due, now) + PATIENCE_SECONDS
@@ -100,7 +99,7 @@ class Scheduler:
                 )
                 if not self._find_pages(stream, later, plan):
                     continue
-            self._advance(stream, min(end, stream.filled + free), plan)
+            self._advance(stream, min(stream.positions, stream.filled + free), plan)
             stream.served_at = now
         return plan
 
@@ -119,7 +118,7 @@ class Scheduler:
         slack = min((s.slack(s.frames, now) for _, s in queue if s.job.paced), default=None)
         most = self.max_rows if slack is None else self.costs.step.within(slack / 3)
         most = min(most, self.max_rows)
-        wanted = [(due, s.prompt_length + s.launched - s.filled) for due, s in queue]
+        wanted = [(due, s.positions - s.filled) for due, s in queue]
         urgent = sum(rows for due, rows in wanted if due <= now + URGENT_SECONDS)
         best = self.costs.best_rows(min(sum(rows for _, rows in wanted), most))
         return min(max(best, urgent), most)
@@ -163,8 +162,7 @@ class Scheduler:
         return self.costs.round(1) < frame_seconds and self.costs.round(load) > LOAD * frame_seconds
 
     def _missing(self, stream: Stream) -> int:
-        positions = stream.prompt_length + stream.launched
-        return -(-positions // self.pool.page_size) - len(stream.pages)
+        return -(-stream.positions // self.pool.page_size) - len(stream.pages)
 
     def _short(self, stream: Stream) -> bool:
         return self._missing(stream) > self.pool.available
@@ -195,7 +193,7 @@ class Scheduler:
 
     def _advance(self, stream: Stream, end: int, plan: Plan) -> None:
         start, size = stream.filled, self.pool.page_size
-        draws = end == stream.prompt_length + stream.launched
+        draws = end == stream.positions
         if start < end - draws:
             plan.filling.append((stream, start, end - draws))
             # Steps run in order, so a page can be offered as soon as its filling is planned.

@@ -23,8 +23,9 @@ class Format:
     sample_rate: int
     lag: int = 0
     """See `Codec.lag`."""
-    extra_steps: int = 0
-    """See `Card.extra_steps`."""
+    delay_steps: int = 0
+    silent_frames: int = 0
+    """For these two, see `Card`."""
 
     @cached_property
     def frame_seconds(self) -> float:
@@ -36,8 +37,8 @@ class Format:
 
     @cached_property
     def opening_steps(self) -> int:
-        """Until a stream is heard. That takes two frames, since voices open with a silent one."""
-        return self.extra_steps + self.flush_frames + 2
+        """Until a stream is heard."""
+        return self.delay_steps + self.flush_frames + self.silent_frames + 1
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +100,11 @@ class Stream:
         self.hidden_frames = self.frames + prompt.unheard
         self.quiet_frames = self.hidden_frames + self.format.flush_frames
         self.pace = self.format.frame_seconds / self.job.speed
+
+    @property
+    def positions(self) -> int:
+        """That the KV cache must hold for its next draw."""
+        return self.prompt_length + self.launched
 
     @property
     def stalled(self) -> bool:

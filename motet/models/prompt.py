@@ -66,6 +66,10 @@ class Card:
     """Text can be fed into a running generation (`Script.live`)."""
     extra_steps: int = 0
     """F frames take at most F + this many steps."""
+    delay_steps: int = 0
+    """Of those, so many come before the step that completes the first frame."""
+    silent_frames: int = 0
+    """Its voices open with so many, which are of no use to a listener by themselves."""
     tags: re.Pattern[str] | None = None
     """Matches the control tags that may stand in a text."""
     lasting_tags: re.Pattern[str] | None = None

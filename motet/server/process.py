@@ -102,9 +102,11 @@ async def _run_engine(service: Service, url: str) -> None:
     if notice := engine.prompter.card.notice:
         logger.warning("%s", notice)
     info = engine.info
+    held = f", {info.memory_bytes / 1e9:.1f} GB of the GPU" if info.memory_bytes else ""
     logger.info(
         f"Ready after {time.monotonic() - began:.1f} s: {engine.name} on {info.device} in"
-        f" {info.dtype}, {info.max_streams} streams, {info.kv_tokens:,} KV tokens. Try it at {url}"
+        f" {info.dtype}, {info.max_streams} streams, {info.kv_tokens:,} KV tokens{held}."
+        f" Try it at {url}"
     )
     reason = await engine.failure()
     await asyncio.sleep(_PARTING_SECONDS)

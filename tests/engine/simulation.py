@@ -19,7 +19,7 @@ from motet.engine.vocoder import Vocoder
 from motet.kv_cache.pool import PagePool
 from motet.models.prompt import Draw, Prompt, Sampling
 
-FORMAT = Format(codebooks=1, hop=8, sample_rate=100)  # frames of 80 ms
+FORMAT = Format(codebooks=1, hop=8, sample_rate=100, silent_frames=1)  # frames of 80 ms
 GPU = Line(0.003, 0.00002), Line(0.0005, 0.00001)
 SLOW = Line(0.010, 0.002), Line(0.002, 0.001)
 

@@ -34,6 +34,18 @@ def test_draws_depend_on_the_seed_and_not_on_slot_neighbours_or_preemption(case)
     assert not any(np.array_equal(n.end.codes, alone.end.codes) for n in neighbours)
 
 
+@pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
+def test_the_first_sound_is_decoded_at_once_and_before_any_later_step(case):
+    rig = rig_for(case.checkpoint)
+    id, format = rig.submit(rig.job(case)), rig.batcher.vocoder.format
+    stream = rig.batcher.streams[id]
+    while stream.decoded <= stream.quiet_frames:
+        rig.turn()
+    assert stream.launched == format.opening_steps
+    assert stream.frames == stream.decoded == stream.quiet_frames + format.silent_frames + 1
+    rig.drain()
+
+
 def test_extreme_settings_mean_what_they_say():
     case = BY_NAME["qwen3-tts/dialect-auto"]
     rig = rig_for(case.checkpoint)

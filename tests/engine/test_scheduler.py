@@ -158,11 +158,11 @@ def test_a_codec_that_waits_its_turn_on_the_device_is_not_taken_for_a_slow_one()
     assert apart.round(10) == apart.step(10)  # its fixed cost keeps nobody out
 
 
-def test_chunks_start_at_one_frame_and_grow():
+def test_chunks_start_with_the_first_frame_of_sound_and_grow():
     world = World(GPU, slots=2, pages=100, checked=False)
     id, sizes = world.submit(job([1], 80)), []
     while world.batcher.streams:
         before = world.frames[id]
         world.run(world.tick)
         sizes += [world.frames[id] - before] if world.frames[id] > before else []
-    assert sizes == [1, 1, 1, 1, 2, 3, 4, 6, 9, 14, 16, 16, 6]
+    assert sizes == [2, 1, 1, 2, 3, 4, 6, 9, 14, 16, 16, 6]

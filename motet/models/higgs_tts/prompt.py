@@ -68,6 +68,7 @@ class HiggsPrompter(Prompter):
             sampling=Sampling(Draw(temperature=0.8, top_k=30, top_p=0.8), Draw()),
             supports=frozenset({"ref_audio", "repetition_penalty", *transcript}),
             extra_steps=config.codebooks - 1,
+            delay_steps=config.codebooks - 1,
             tags=self._any_of(TAGS),
             lasting_tags=self._any_of(LASTING_TAGS),
             notice=NOTICE,

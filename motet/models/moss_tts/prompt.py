@@ -42,6 +42,7 @@ class MossPrompter(Prompter):
             supports=SUPPORTS,
             languages=LANGUAGES,
             extra_steps=config.codebooks + 2,
+            delay_steps=config.codebooks,
             tags=PAUSE,
         )
 

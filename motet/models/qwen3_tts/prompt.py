@@ -147,6 +147,7 @@ class QwenPrompter(Prompter):
             needs_clip=task == "Base",
             designs_voices=task == "VoiceDesign",
             takes_live_text=True,
+            silent_frames=1,
         )
 
 
