@@ -67,7 +67,7 @@ class Attention:
         self.rate = rate
 
     def __call__(self, qkv: Tensor, cache: Tensor, rows: Rows) -> Tensor:
-        """`qkv` is [entries * rate, (heads + 2 * kv_heads) * head_dim].
+        """`qkv` is [entries * rate, (heads + 2 * kv_heads) * head_dim], with strided rows.
 
         `cache` is [pages, 2, page size, kv_heads, head_dim], keys then values; its first axis may
         be strided. The result is [entries * rate, heads * head_dim].

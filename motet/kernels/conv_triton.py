@@ -17,7 +17,7 @@ from motet.kernels.history_triton import (
     sources,
     stream_arguments,
 )
-from motet.kernels.launch import await_inputs, launch, prefetch, release_next
+from motet.kernels.launch import barrier, launch, prefetch
 from motet.kernels.rows import Frames
 
 
@@ -117,8 +117,7 @@ def _conv(
     if EXTRA:
         n_extra = first + BN + tl.arange(0, EXTRA)
         y_extra = _bias(n_extra, ends, N, BM)
-    await_inputs(PDL)
-    release_next(PDL)
+    barrier(PDL)
     if PDL and residual is not None and N % 8 == 0 and first == 0:
         prefetch(residual + top * N, tl.minimum(BM, steps - top) * N)
 

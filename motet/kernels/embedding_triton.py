@@ -1,11 +1,14 @@
-"""`Embedding` as one kernel, which reads all of a row's tables at once."""
+"""`Embedding` as one kernel, which reads all of a row's tables at once.
+
+It opens every step and every call of a codec, and is the barrier behind the batch's description.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from motet.kernels.embedding import Embedding
-from motet.kernels.launch import await_inputs, launch, release_next
+from motet.kernels.launch import barrier, launch
 
 BLOCK = 256
 
@@ -24,11 +27,10 @@ def _embed(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    release_next(PDL)
     row, c = tl.program_id(0), tl.arange(0, TABLES)
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(starts + c, c < tables, 0).to(tl.int64)
-    await_inputs(PDL)
+    barrier(PDL)
     chosen = tl.load(ids + row * row_stride + c * column_stride, c < tables, -1)
     where = table + (start + chosen)[:, None] * width + d[None, :]
     found = tl.load(where, (chosen >= 0)[:, None] & (d < width)[None, :], 0.0)

@@ -1,7 +1,8 @@
 """Launching Triton kernels so that each starts while the one before it still runs.
 
-From Hopper on, every launch is a programmatic dependent launch. A kernel may read weights before
-`await_inputs`, and nothing else: until then, any number of earlier kernels may be unfinished.
+From Hopper on, every launch is a programmatic dependent launch. Until `await_inputs`, any number of
+earlier kernels may be unfinished, so a kernel may read only what was written before the last
+`barrier`: weights, and the batch's description (`Rows`, `Draws`). It may `prefetch` anything.
 """
 
 import os
@@ -79,6 +80,13 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def barrier(PDL: tl.constexpr) -> None:
+    """As `await_inputs`, for this kernel and for all later ones."""
+    await_inputs(PDL)
+    release_next(PDL)
+
+
+@triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor) -> None:
     """Ask L2 for `count` elements, which make whole 16 bytes, without waiting for them."""
     tl.inline_asm_elementwise(
@@ -105,3 +113,14 @@ def pause(cycles: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def computed(values: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
+    """These float32 `values`, worked out here. Compilers would put that off until their use."""
+    if PDL:
+        values = tl.inline_asm_elementwise(
+            "mov.f32 $0, $1;", "=f,f", [values], tl.float32, is_pure=False, pack=1
+        )
+        pause(0)
+    return values

@@ -5,8 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def read_heads(
-    heads: tl.tensor,
+def read_turns(
     positions: tl.tensor,
     live: tl.tensor,
     rope: tl.tensor,
@@ -14,34 +13,31 @@ def read_heads(
     D: tl.constexpr,
     BD: tl.constexpr,
 ) -> tl.tuple:
-    """All that `rotated` needs for the heads at the pointers `heads`, each [len(heads), BD]."""
+    """What multiplies an element, and what multiplies its partner, each [len(positions), BD]."""
     d = tl.arange(0, BD)[None, :]
-    partner, angle = (d + D // 2) % D, d % (D // 2)
     inside = live[:, None] & (d < D)
-    own, other = (
-        tl.load(heads[:, None] + d, inside, 0.0),
-        tl.load(heads[:, None] + partner, inside, 0.0),
-    )
-    angles = rope + positions[:, None] * D + angle
-    parts: tl.tuple = (
-        own,
-        other,
-        tl.load(angles, inside, 0.0),
-        tl.load(angles + D // 2, inside, 0.0),
-    )
+    angles = rope + positions[:, None] * D + d % (D // 2)
+    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + D // 2, inside, 0.0)
     if gains is not None:
-        gains += tl.zeros(own.shape, tl.int32)
-        parts += (tl.load(gains + d, inside, 0.0), tl.load(gains + partner, inside, 0.0))
-    return parts
+        gains += tl.zeros(cos.shape, tl.int32)
+        cos *= tl.load(gains + d, inside, 0.0).to(tl.float32)
+        sin *= tl.load(gains + (d + D // 2) % D, inside, 0.0).to(tl.float32)
+    return cos, tl.where(d < D // 2, -sin, sin)
 
 
 @triton.jit
-def rotated(parts: tl.tuple, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    own, other, cos, sin = parts[0].to(tl.float32), parts[1].to(tl.float32), parts[2], parts[3]
-    sin = tl.where(tl.arange(0, own.shape[1])[None, :] < D // 2, -sin, sin)
-    if eps is None:
-        turned = own * cos + other * sin
-    else:
-        turned = own * parts[4].to(tl.float32) * cos + other * parts[5].to(tl.float32) * sin
+def read_heads(heads: tl.tensor, live: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> tl.tuple:
+    """The elements at the pointers `heads`, and their partners, each [len(heads), BD]."""
+    d = tl.arange(0, BD)[None, :]
+    inside = live[:, None] & (d < D)
+    own = tl.load(heads[:, None] + d, inside, 0.0)
+    return own, tl.load(heads[:, None] + (d + D // 2) % D, inside, 0.0)
+
+
+@triton.jit
+def rotated(heads: tl.tuple, turns: tl.tuple, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    own = heads[0].to(tl.float32)
+    turned = own * turns[0] + heads[1].to(tl.float32) * turns[1]
+    if eps is not None:
         turned *= tl.rsqrt(tl.sum(own * own, 1) / D + eps)[:, None]
-    return turned.to(parts[0].dtype)
+    return turned.to(heads[0].dtype)

@@ -33,7 +33,7 @@ def check(kind, heads, kv_heads, head_dim, dtype, *, page, paged, norm, batches=
             lengths[slot] += length
         slots, at = map(ints, zip(*entries, (SPARE, 0), (SPARE, 0), strict=True))
         distinct, real = len(entries) == len(batch), len(entries) * rate
-        qkv = normal(len(slots) * rate, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
+        qkv = normal(len(slots) * rate, 16 + (heads + 2 * kv_heads) * head_dim, dtype=dtype)[:, 16:]
         found = ours(qkv, cache, Rows(slots=slots, positions=at, table=table, distinct=distinct))
         unpadded = Rows(slots=slots[:-2], positions=at[:-2], table=table)
         assert_close(found[:real], twin(qkv[:real].float(), twin_cache, unpadded), dtype)
