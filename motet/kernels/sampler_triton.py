@@ -1,4 +1,4 @@
-"""`Sampler` as one kernel, which finds the top-k and top-p floors bit by bit and sorts nothing."""
+"""`Sampler` as one kernel, which sorts nothing, and makes its noise before the logits come."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from motet.kernels import sampler
-from motet.kernels.launch import await_inputs, compiling_ahead, launch, release_next
+from motet.kernels.launch import await_inputs, compiling_ahead, computed, launch, release_next
 from motet.kernels.sampler import Draws, Sampler
 
 GREEDY_BELOW = tl.constexpr(sampler.GREEDY_BELOW)
@@ -39,6 +39,29 @@ def _floor(ranks: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor
     return floor
 
 
+@triton.jit
+def _tally(count: tl.tensor, bid: tl.tensor, more: tl.tensor, other: tl.tensor) -> tl.tuple:
+    return count + more, tl.maximum(bid, other)
+
+
+@triton.jit
+def _wins(noisy: tl.tensor, scores: tl.tensor, floor: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Marks the highest `noisy` among the `top_k` scores that are at or above the rank `floor`.
+
+    If the highest of all has too many scores above its own, the winner is one of those. Noise
+    ignores rank, so their number shrinks by a factor of e or more a round, on average.
+    """
+    ranks = _ordered(scores)
+    bids = _ordered(noisy).to(tl.uint64) << 32 | ranks.to(tl.uint64)
+    best = tl.max(tl.where(ranks >= floor, bids, 0))
+    count = top_k
+    while count >= top_k:
+        above = ranks > best.to(tl.uint32)
+        count, better = tl.reduce((above.to(tl.int32), tl.where(above, bids, 0)), 0, _tally)
+        best = tl.where(count >= top_k, better, best)
+    return bids == best
+
+
 @triton.jit(
     do_not_specialize=["out", "out_stride", "slots", "settings", "seeds", "steps", "channel"]
 )
@@ -64,14 +87,20 @@ def _sample(
     release_next(PDL)
     row, column = tl.program_id(0), tl.program_id(1)
     ids = tl.arange(0, triton.next_power_of_2(VOCAB))
-    await_inputs(PDL)
     slot = tl.load(slots + row)
-    logits += row * logit_strides[0] + column * logit_strides[1]
-    scores = tl.load(logits + ids, ids < VOCAB, -float("inf"))
     settings += slot * slot_strides[0]
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    top_k = tl.where(top_k > 0, tl.minimum(top_k, VOCAB), VOCAB).to(tl.int32)
     seed = tl.load(seeds + slot * slot_strides[1]).to(tl.uint64)
     step = tl.load(steps + slot * slot_strides[2]).to(tl.uint64)
+    key = _mix(_mix(seed) + (step + 1) * GOLDEN)
+    counters = ((channel + column).to(tl.uint64) << 32) + ids.to(tl.uint64)
+    bits = (_mix(key + counters * GOLDEN) >> 41).to(tl.int32)
+    noise = computed(-tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23)), PDL)
+    await_inputs(PDL)
+
+    logits += row * logit_strides[0] + column * logit_strides[1]
+    scores = tl.load(logits + ids, ids < VOCAB, -float("inf"))
     if seen is not None:
         marks = tl.load(
             seen + slot * seen_strides[0] + column * seen_strides[1] + ids, ids < VOCAB, 0
@@ -80,21 +109,16 @@ def _sample(
         penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(marks != 0, penalised, scores)
 
+    floor, noisy = tl.full((), 0, tl.uint32), scores
     if temperature > GREEDY_BELOW:
         scores = tl.div_rn(scores, temperature)
-        ranks = _ordered(scores)
-        floor = tl.full((), 0, tl.uint32)
-        if (top_k > 0) & (top_k < VOCAB):
-            floor = _floor(ranks, 1, top_k.to(tl.int32))
+        noisy = scores + noise
         if top_p < 1:
-            chances = tl.where(ranks >= floor, tl.exp(scores - tl.max(scores)), 0.0)
+            ranks = _ordered(scores)
+            kept = ranks >= _floor(ranks, 1, top_k)
+            chances = tl.where(kept, tl.exp(scores - tl.max(scores)), 0.0)
             floor = _floor(ranks, chances, top_p * tl.sum(chances))
-        key = _mix(_mix(seed) + (step + 1) * GOLDEN)
-        counters = ((channel + column).to(tl.uint64) << 32) + ids.to(tl.uint64)
-        bits = (_mix(key + counters * GOLDEN) >> 41).to(tl.int32)
-        gumbel = -tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23))
-        scores = tl.where(ranks >= floor, scores + gumbel, -float("inf"))
-    chosen = tl.min(tl.where(scores == tl.max(scores), ids, VOCAB - 1))
+    chosen = tl.min(tl.where(_wins(noisy, scores, floor, top_k), ids, VOCAB - 1))
 
     tl.store(out + row * out_stride + column, chosen)
     if table is not None:
