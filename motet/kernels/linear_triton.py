@@ -1,9 +1,11 @@
 """`Linear` as one kernel, chosen by the number of rows."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -15,6 +17,10 @@ BYTES_PER_CYCLE = 1600
 """What an H100's memory delivers."""
 FETCH_DURING, FETCH_AFTER = 8 << 20, 4 << 20
 """Bytes of the next layer's weights that a tiled product asks for, while it runs and as it ends."""
+
+_squares: MutableMapping[Tensor, Tensor] = WeakTensorKeyDictionary()
+"""A result with a residual goes to a norm next. While it lives, its rows' sums of squares are kept
+here, in parts. It must not be changed in place."""
 
 
 class TritonLinear(Linear):
@@ -37,7 +43,8 @@ class TritonLinear(Linear):
         tile = tiles.linear_tile(rows, columns, depth, itemsize)
         grid = (cdiv(rows, tile.rows), cdiv(columns, tile.columns))
         if tile.kernel == "tiled":
-            kernel, own = matmul_triton.tiled, self._tiled_arguments(x, tile, grid)
+            kernel = matmul_triton.tiled
+            own = self._tiled_arguments(x, out, residual is not None, tile, grid)
         else:
             kernel = matmul_triton.vector if tile.kernel == "vector" else matmul_triton.resident
             pace = BYTES_PER_CYCLE * (1.6 if rows > 8 else 1)  # as measured
@@ -54,26 +61,19 @@ class TritonLinear(Linear):
         return out
 
     def _tiled_arguments(
-        self, x: Tensor, tile: tiles.Tile, grid: tuple[int, int]
+        self, x: Tensor, out: Tensor, adds: bool, tile: tiles.Tile, grid: tuple[int, int]
     ) -> tuple[object, ...]:
         rows, (columns, depth) = len(x), self.weight.shape
-        squares = None
-        if self.rms_eps is not None and tile.rows > 64:  # too much to repeat in every program
-            squares = x.new_empty(rows, dtype=torch.float32)
-            launch(
-                matmul_triton.sum_squares,
-                (rows,),
-                x,
-                x.stride(0),
-                squares,
-                depth,
-                next_power_of_2(depth),
-            )
+        squares = None if self.rms_eps is None else _squares_of(x)
+        if adds:
+            _squares[out] = x.new_empty(rows, grid[1], dtype=torch.float32)
         blocks = (_blocks(x, tile.rows, tile.depth), _blocks(self.weight, tile.columns, tile.depth))
-        if not chip().overlaps:
-            return *blocks, squares, None, rows, columns, depth, 0, 0, 0
-        fetches = self._fetches(grid[0] * grid[1], cdiv(depth, tile.depth))
-        return *blocks, squares, (self.following or self).weight, rows, columns, depth, *fetches
+        following, fetches = None, (0, 0, 0)
+        if chip().overlaps:
+            following = (self.following or self).weight
+            fetches = self._fetches(grid[0] * grid[1], cdiv(depth, tile.depth))
+        sizes = rows, columns, depth, *fetches, 1 if squares is None else squares.shape[1]
+        return *blocks, squares, _squares.get(out), following, *sizes
 
     def _fetches(self, programs: int, turns: int) -> tuple[int, int, int]:
         """A program's `share`, `during` and `after`. A large product keeps memory busy itself."""
@@ -95,6 +95,16 @@ class Fp8Linear(TritonLinear):
         exact = self.weight.float()
         self.scale = exact.abs().amax(1).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
         self.weight = (exact / self.scale[:, None]).to(torch.float8_e4m3fn)
+
+
+def _squares_of(x: Tensor) -> Tensor:
+    if x in _squares:
+        return _squares[x]
+    (rows, depth), squares = x.shape, x.new_empty(len(x), 1, dtype=torch.float32)
+    launch(
+        matmul_triton.sum_squares, (rows,), x, x.stride(0), squares, depth, next_power_of_2(depth)
+    )
+    return squares
 
 
 def _small(linear: Linear) -> bool:

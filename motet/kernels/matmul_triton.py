@@ -41,7 +41,8 @@ def _finish(
     cells: tl.tuple,
     ends: tl.tuple,
     ACTIVATION: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Gives what it has stored, with zeros where there is no cell."""
     scale, bias, eps = ends[1], ends[2], ends[3]
     n = first + tl.arange(0, y.shape[1])[None, :]
     if eps is not None:
@@ -60,7 +61,9 @@ def _finish(
     out, inside, addend = cells
     if ends[4] is not None:
         y += addend.to(tl.float32)
+    y = y.to(out.dtype.element_ty)
     tl.store(out, y, inside)
+    return tl.where(inside, y.to(tl.float32), 0.0)
 
 
 @triton.jit
@@ -200,7 +203,8 @@ def tiled(
     ends: tl.tuple,
     x_blocks: tl.tensor_descriptor,
     weight_blocks: tl.tensor_descriptor,
-    row_squares: tl.tensor,
+    x_squares: tl.tensor,
+    out_squares: tl.tensor,
     following: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -208,6 +212,7 @@ def tiled(
     share: tl.tensor,
     during: tl.tensor,
     after: tl.tensor,
+    PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -215,6 +220,9 @@ def tiled(
     PDL: tl.constexpr,
 ) -> None:
     """A pipeline through shared memory, filled by the copy engine where `*_blocks` describe how.
+
+    `x_squares` [rows, PARTS] adds up to each row's sum of squares. `out_squares` is that of the
+    result, with a part from each program, so that the next norm need not read its input twice.
 
     Of its `share` of the `following` weights, a program asks L2 for `during` elements in each turn
     of the pipeline, and for `after` more at the end.
@@ -229,10 +237,12 @@ def tiled(
 
     m, n, k = top + tl.arange(0, BM), first + tl.arange(0, BN), tl.arange(0, BK)
     cells = _cells(m, first, rows, columns, ends, BN, ACTIVATION)
-    if row_squares is not None:
-        squares = tl.load(row_squares + m, m < rows, 0.0)
+    part = tl.arange(0, triton.next_power_of_2(PARTS))[None, :]
+    if x_squares is not None:
+        known = (m < rows)[:, None] & (part < PARTS)
+        parts = tl.load(x_squares + m[:, None] * PARTS + part, known, 0.0)
     xs, ws = x + m[:, None] * x_stride + k[None, :], weight + n[None, :] * depth + k[:, None]
-    y, gram = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BM), tl.float32)
+    y = tl.zeros((BM, BN), tl.float32)
     for start in range(0, depth, BK):
         if x_blocks is not None:
             a = x_blocks.load([top, start])
@@ -243,15 +253,16 @@ def tiled(
         else:
             b = tl.load(ws + start, (start + k < depth)[:, None] & (n < columns)[None, :], 0.0)
         y = tl.dot(a, b.to(a.dtype), y, input_precision="ieee")
-        # Not `a * a`: Triton 3.6 then gives `a` a buffer too few, and overwrites it while in use.
-        gram = tl.dot(a, a.T, gram, input_precision="ieee")
         if following is not None:
             prefetch(mine + start // BK * during, during)
     if following is not None:
         prefetch(mine + tl.cdiv(depth, BK) * during, after)
-    if row_squares is None:
-        squares = tl.sum(tl.where(m[:, None] == m[None, :], gram, 0.0), 1)
-    _finish(y, squares, first, columns, depth, cells, ends, ACTIVATION)
+    squares = None if x_squares is None else tl.sum(parts, 1)
+    y = _finish(y, squares, first, columns, depth, cells, ends, ACTIVATION)
+    if out_squares is not None:
+        tl.store(
+            out_squares + m * tl.num_programs(1) + tl.program_id(1), tl.sum(y * y, 1), m < rows
+        )
 
 
 @triton.jit

@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from motet.kernels import tiles
+from motet.kernels import matmul_triton, tiles
 from motet.kernels.embedding import Embedding
 from motet.kernels.embedding_triton import TritonEmbedding
 from motet.kernels.linear import Linear
@@ -59,6 +59,21 @@ def test_two_rows_without_tensor_cores_match_the_twin(dtype):
 )
 def test_linear_matches_its_twin_at_full_size(rows, columns, depth, kind):
     check(rows, columns, depth, torch.bfloat16, **KINDS[kind])
+
+
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(5, 70), *[(n, w) for n in (30, 64, 250, 513) for w in (1024, 2560) if CUDA]],
+)
+def test_a_norm_uses_the_squares_that_came_with_its_input(rows, width, dtype, monkeypatch):
+    weights = [normal(width, width, dtype=dtype, scale=width**-0.5) for _ in range(2)]
+    x = normal(rows, width, dtype=dtype) * torch.arange(1, rows + 1).to(weights[0])[:, None]
+    if not CUDA:
+        monkeypatch.setattr(tiles, "linear_tile", lambda *_: tiles.FLOAT32)
+    x = TritonLinear(weights[0])(x, residual=x)
+    monkeypatch.delattr(matmul_triton, "sum_squares")
+    found = TritonLinear(weights[1], rms_eps=1e-6)(x)
+    assert_close(found, Linear(weights[1].float(), rms_eps=1e-6)(x.float()), dtype)
 
 
 @pytest.mark.parametrize("width", [2, 300])
