@@ -79,8 +79,8 @@ class Layer:
         )
         self.down = on.linear(down)
 
-    def __call__(self, x: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        x = self.out(self.attend(self.qkv(x), cache, rows), residual=x)
+    def __call__(self, x: Tensor, rows: Rows, cache: Tensor, qkv: Tensor | None = None) -> Tensor:
+        x = self.out(self.attend(self.qkv(x) if qkv is None else qkv, cache, rows), residual=x)
         return self.down(self.gate_up(x), residual=x)
 
 
@@ -98,9 +98,12 @@ class Decoder:
             linear.following = following
         self.norm_weight = weights.take("norm.weight", config.hidden, dtype=on.dtype)
 
-    def __call__(self, x: Tensor, rows: Rows, cache: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None = None
+    ) -> Tensor:
+        """`qkv` is the first layer's projection of `x`, if the caller has it."""
         for layer, pages in zip(self.layers, cache, strict=True):
-            x = layer(x, rows, pages)
+            x, qkv = layer(x, rows, pages, qkv), None
         return x
 
     def norm(self, x: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ class Predictor:
             self.project = on.linear(weight, bias)
             tables = [F.linear(table, weight, bias) for table in tables]  # once, not in every pass
         self.tables = [table.to(on.dtype) for table in tables]
+        # A later pass's input is one code, so its first product can be looked up beside it.
+        qkv = self.decoder.layers[0].qkv
+        self.tables[1:-1] = (torch.cat([table, qkv(table)], dim=1) for table in self.tables[1:-1])
         heads = (
             weights.take(f"lm_head.{i}.weight", config["vocab_size"], c.hidden)
             for i in range(len(tables) - 1)
@@ -47,7 +50,11 @@ class Predictor:
             [self.project(hidden) if self.project else hidden, self.tables[0][codes[:, 0]]]
         )
         for group, rows in enumerate(self._rows(batch, hidden.device), start=1):
-            logits = self.heads[group - 1](self.decoder(x, rows, cache)[-batch:])
+            if group == 1:
+                x = self.decoder(x, rows, cache)[batch:]
+            else:
+                x = self.decoder(x[:, : config.hidden], rows, cache, qkv=x[:, config.hidden :])
+            logits = self.heads[group - 1](x)
             x = self.sampler.and_embed(logits, draws, group, codes[:, group], self.tables[group])
 
     def _rows(self, batch: int, device: torch.device) -> list[Rows]:
