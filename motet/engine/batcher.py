@@ -16,6 +16,8 @@ from motet.errors import FULL
 
 LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
 """Host time to plan and launch a step, with a margin."""
+ADMIT_SECONDS = 4e-4
+"""And so much more if someone joins in it."""
 GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
 """A codec call has a fixed cost, so frames gather for a while, unless each step brings plenty."""
 
@@ -95,6 +97,7 @@ class Batcher:
         if self.steps:
             running = self.steps[0]
             lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.plan.rows
+            lead += ADMIT_SECONDS * bool(self.scheduler.waiting)
             if len(self.steps) > 1 or now < running.started + running.least_seconds - lead:
                 return
         plan = self.scheduler.schedule(now)
