@@ -13,7 +13,7 @@ from motet.bench.listener import Listener, Outcome
 from motet.errors import MotetError
 
 _ROUTE = "/v1/audio/speech"
-_LONGEST_IDLE = 2.0  # Seconds. Servers close idle connections after about five.
+_LONGEST_IDLE = 4.0  # Seconds. Servers close idle connections after about five.
 
 
 @dataclass(frozen=True, slots=True)

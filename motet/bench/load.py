@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import math
 import multiprocessing
 import os
 import resource
@@ -27,6 +28,7 @@ from motet.errors import MotetError
 
 _HEAD_START = 0.05  # Seconds for every process to get its orders.
 _PAUSE_AFTER_FAILURE = 0.1  # Or a refused client of a closed loop would spin.
+_RATE_A_PROCESS = 5  # Requests a second.
 _OPEN_FILES = 65_536
 
 
@@ -44,6 +46,10 @@ class Load:
     processes: int = 1
     timeout: float = 60.0
     seed: int = 0
+
+    def shares(self, level: Level) -> int:
+        """The processes that take part. With rare requests each, they would keep no connection."""
+        return min(self.processes, level.clients or math.ceil(level.rate / _RATE_A_PROCESS))
 
     def listener(self, due: float, window: tuple[float, float]) -> Listener:
         return Listener(due, window, self.workload.discard, self.workload.sample_rate)
@@ -121,8 +127,11 @@ async def _apply(
     load: Load, client: Client, level: Level, start: float, share: int
 ) -> list[Outcome]:
     """Send this process's share of a level: every n-th arrival, or every n-th client."""
+    shares = load.shares(level)
+    if share >= shares:
+        return []
     window = (start + level.warmup, start + level.seconds)
-    mine = slice(share, None, load.processes)
+    mine = slice(share, None, shares)
     rng = np.random.default_rng(load.seed)
     script = itertools.cycle([lines()[index] for index in rng.permutation(len(lines()))[mine]])
     arrivals: list[float] = (start + level.arrivals(rng))[mine].tolist()

@@ -92,6 +92,15 @@ def test_processes_share_the_arrivals_and_chained_levels_are_told_apart(stub):
     assert not first.passed
 
 
+def test_a_light_load_is_left_to_few_processes_so_that_they_keep_their_connections(stub):
+    load = Load(Target.parse(stub.url), Workload(), processes=3)
+    chains = parse_levels("r4:0:0.5,r0.2,r10,r100,c2,c64")
+    assert [load.shares(level) for (level,) in chains] == [1, 1, 2, 3, 2, 3]
+    with LoadGenerator(load) as generator:
+        (summary,) = generator.run(chains[0], lambda seconds: None)
+    assert summary.completed == len(stub.requests) == 2
+
+
 def test_the_command_writes_figures_and_a_plot(stub, tmp_path):
     figures, plot = tmp_path / "run.json", tmp_path / "run.png"
     options = ["--levels", "c3:0:0.5,r20:0:0.5", "--frame-rate", "12.5", "--discard-ms", "80"]
