@@ -28,10 +28,12 @@ def next_chunks(
 
     The first chunk ends with the first frame of sound: a call before that would only slow the step
     that makes it. Chunks then double up to MAX_CHUNK, but a listener who is nearly dry gets
-    whatever exists. A stream that runs alone waits for a `growth`th of what it has heard, whatever
-    the clock says, so that its rounding, and with it every sample, repeats.
+    whatever exists. A stream that has always run alone waits for a `growth`th of what it has heard,
+    whatever the clock says, so that its rounding, and with it every sample, repeats.
     """
-    alone, due = len(streams) == 1, []
+    for stream in streams:
+        stream.alone &= len(streams) == 1
+    alone, due = all(stream.alone for stream in streams), []
     round_seconds = 0 if alone else costs.round(len(streams))
     hurry_at = now + max(HURRY_SECONDS, 1.25 * costs.cushion(len(streams)))
     for stream in streams:

@@ -76,6 +76,8 @@ class Stream:
     frames: int = 0
     decoded: int = 0
     """Frames handed to the codec."""
+    alone: bool = True
+    """It has had no neighbour, who might have left it with too little in hand to wait."""
 
     prompt_length: int = field(init=False)
     feed: list[int] = field(init=False)
