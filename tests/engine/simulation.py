@@ -77,9 +77,11 @@ class Device:
 
         rows = [[s.id * 1000 + n, n, 1, 0, 0] for s, n in plan.drawing] or [[0] * 5]
         seconds = self.step(plan.rows)
-        end = self.busy_until = max(self.world.now, self.busy_until) + seconds
+        self.busy_until = max(self.world.now, self.busy_until) + seconds
         pending = SimpleNamespace(
-            done=lambda: self.world.now >= end, result=lambda: np.array(rows, np.int32)
+            end=self.busy_until,
+            done=lambda: self.world.now >= pending.end,
+            result=lambda: np.array(rows, np.int32),
         )
         return pending, seconds
 
@@ -89,6 +91,8 @@ class Device:
             seconds = self.codec(self.frames)
             self.codec_until = now + seconds
             self.busy_until = max(now, self.busy_until) + seconds  # they share the device
+            for step in self.world.batcher.steps:
+                step.pending.end += seconds
 
     def done(self):
         return self.chunks and self.world.now >= self.codec_until

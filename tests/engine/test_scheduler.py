@@ -89,6 +89,23 @@ def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
     assert min(steps_with_a_newcomer_every(0.005)[-20:]) >= 300
 
 
+def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one():
+    world = World((GPU[0], Line(0.004, 0.00001)), slots=2, pages=100, checked=False)
+    world.submit(job([1], 80))
+    batcher, world.tick = world.batcher, 0.0001
+    world.run(0.1)
+    while batcher.vocoder.chunks:
+        world.run(world.tick)
+    while not batcher.vocoder.chunks:
+        world.run(world.tick)
+    (held_up,) = batcher.steps
+    world.run(held_up.started + GPU[0](1) - world.now)
+    id = world.submit(job([2], 2))
+    while batcher.steps[0] is held_up:
+        world.run(world.tick)
+    assert id in [stream.id for stream, _ in batcher.steps[0].plan.drawing]
+
+
 def test_rows_that_would_spill_into_a_slower_bucket_wait_for_the_next_step():
     world = World(GPU, slots=16, pages=1000, checked=False)
     world.scheduler.costs.buckets = [(8, 0.003), (16, 0.005)]
@@ -110,11 +127,12 @@ def test_whole_files_take_what_is_left_and_still_finish():
     assert not any(world.underruns[id] for id in listeners)
 
 
-def test_a_long_prompt_is_prefilled_in_chunks_between_a_listeners_frames():
+@pytest.mark.parametrize("length", range(1800, 2001, 25))
+def test_a_long_prompt_is_prefilled_between_a_listeners_frames_who_then_goes_on_alone(length):
     world = World(SLOW, slots=200, pages=1000, checked=False)
     listener = world.submit(job([1], 100))
     world.run(0.05)
-    long = world.submit(job(range(2000), 2))
+    long = world.submit(job(range(length), 2))
     world.finish(within=10)
     assert world.frames[long] == 2
     assert not world.underruns[listener]
