@@ -6,12 +6,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from motet.kernels import conv_triton, matmul_triton
+from motet.kernels import attention_triton, conv_triton, matmul_triton, sampler_triton
 from motet.kernels.attention import rope_table
 from motet.kernels.conv import Signal, Snake
 from motet.kernels.fused import fused
 from motet.kernels.launch import compile_ahead
 from motet.kernels.rows import Frames, Rows, StateLayout
+from motet.kernels.sampler import Draws
 
 CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
 
@@ -45,8 +46,12 @@ def launch_layers(kernels):
 
     ints = empty(64, dtype=torch.int32)
     attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, ints.device))
-    rows = Rows(slots=ints[:1], positions=ints[:1], table=ints[None], distinct=True)
-    attend(empty(1, 4096), empty(9, 2, 8, 8, 128), rows)
+    for count in (1, 64):
+        rows = Rows(slots=ints[:count], positions=ints[:count], table=ints[None], distinct=True)
+        attend(empty(count, 4096), empty(9, 2, 8, 8, 128), rows)
+
+    logits = empty(64, 1, 2048, dtype=torch.float32)
+    kernels.sampler()(logits, Draws(ints, logits[:, 0, :4], ints.long(), ints), 0)
 
     for channels, rate in ((768, 8), (384, 160), (192, 640), (96, 1920)):
         layout, snake = StateLayout(), Snake(*empty(2, channels, dtype=torch.float32))
@@ -65,9 +70,16 @@ for function in (
     matmul_triton.resident,
     matmul_triton.tiled,
     conv_triton._conv,
+    attention_triton._attention,
+    attention_triton.vector_attention,
+    sampler_triton._sample,
 ):
     compiled = function.device_caches[0][0].values()
     assert compiled, function
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (CAPABILITY >= 90)
+
+# Triton can miss that a loop changes a variable, and then drops the loop. The interpreter does not.
+(sampler,) = sampler_triton._sample.device_caches[0][0].values()
+assert "scf.while" in sampler.asm["ttgir"]

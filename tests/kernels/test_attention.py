@@ -45,6 +45,14 @@ def test_paged_attention_matches_its_twin(shape, dtype):
     check(TritonAttention, *shape, dtype, page=4, paged=True, norm=True)
 
 
+@pytest.mark.parametrize("parts", [2, 4])
+def test_keys_that_are_dealt_into_parts_give_the_same(parts, dtype, monkeypatch):
+    """The lengths end in each half of a round, and in a later round."""
+    monkeypatch.setattr(TritonAttention, "_vector_shape", lambda *_: (1, parts, 1))
+    batches = [[(0, 1)], *[[(0, 5), (1, 1)], [(0, 1), (1, 1)]] * 3]
+    check(TritonAttention, 2, 1, 12, dtype, page=4, paged=True, norm=True, batches=batches)
+
+
 @pytest.mark.parametrize(("window", "rate"), [lengthy(2, 1), (20, 6)])
 def test_a_window_slides_round_its_ring(window, rate, dtype):
     options = {"window": window, "rate": rate, "paged": False, "norm": False}
@@ -61,7 +69,9 @@ LONG = [[(0, 300), (1, 2), (2, 63)], *[[(0, 1), (1, 1), (2, 1)]] * 3]
 
 @on_cuda
 @pytest.mark.parametrize("heads", [16, 32])
-def test_backbone_attention_at_full_size(heads, dtype):
+@pytest.mark.parametrize("vector_shape", [None, (1, 16, 8)], ids=str)
+def test_backbone_attention_at_full_size(heads, vector_shape, dtype, monkeypatch):
+    monkeypatch.setattr(TritonAttention, "_vector_shape", lambda *_: vector_shape)
     check(TritonAttention, heads, 8, 128, dtype, page=8, paged=True, norm=True, batches=LONG)
 
 
@@ -72,6 +82,12 @@ def test_the_flash_back_end_matches_the_twin(heads):
     flash = fused(attention="flash")
     options = {"page": flash.page_size, "paged": True, "norm": True, "batches": LONG}
     check(flash.attention, heads, 8, 128, torch.bfloat16, **options)
+
+
+@on_cuda
+def test_the_predictors_attention_at_full_size(dtype):
+    batches = [[(0, 2), (1, 2), (2, 2)], *[[(0, 1), (1, 1), (2, 1)]] * 14]
+    check(TritonAttention, 16, 8, 128, dtype, page=16, paged=False, norm=True, batches=batches)
 
 
 @on_cuda

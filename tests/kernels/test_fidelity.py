@@ -37,7 +37,10 @@ def results(name, kernels, dtype, frames=FRAMES):
         recorded.clear()
         step_of(loaded.model, sampling, on, rows, context=40)()
         found[f"logits of {rows} rows"] = torch.cat(recorded)
-    return found | {f"waveform of {n} frames": decode_of(loaded, on, n)() for n in frames}
+    for n in frames:  # the error of a single frame is largely chance
+        calls = [decode_of(loaded, on, n)() for _ in range(max(frames) // n)]
+        found[f"waveform, {n} frames a call"] = torch.cat(calls)
+    return found
 
 
 @pytest.mark.slow
@@ -45,10 +48,10 @@ def results(name, kernels, dtype, frames=FRAMES):
 def test_fusing_costs_no_accuracy(name):
     exact = results(name, Kernels(), torch.float32)
     plain, ours = (results(name, kernels, torch.bfloat16) for kernels in (Kernels(), fused()))
-    for what, expected in exact.items():
-        errors = error(ours[what], expected), error(plain[what], expected)
-        print(f"{name}, {what}: fused {errors[0]:.4f}, plain {errors[1]:.4f}")
-        assert errors[0] <= errors[1] * 1.05, what
+    errors = {what: (error(ours[what], x), error(plain[what], x)) for what, x in exact.items()}
+    for what, (fused_error, plain_error) in errors.items():
+        print(f"{name}, {what}: fused {fused_error:.4f}, plain {plain_error:.4f}")
+    assert all(fused_error <= plain_error * 1.05 for fused_error, plain_error in errors.values())
 
 
 @pytest.mark.slow
