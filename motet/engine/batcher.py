@@ -18,8 +18,6 @@ LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
 """Host time to plan and launch a step, with a margin."""
 ADMIT_SECONDS = 4e-4
 """And so much more if someone joins in it."""
-CODEC_DELAY = 0.75
-"""The codec goes first on a GPU: at least this share of a call holds up the running step."""
 GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
 """A codec call has a fixed cost, so frames gather for a while, unless each step brings plenty."""
 
@@ -171,8 +169,8 @@ class Batcher:
         self.vocoder.launch(running, now, self.scheduler.costs)
         frames = self.vocoder.frames
         self._frames_came = frames > 0  # more may be due
-        if frames and self.steps:
-            self.steps[0].least_seconds += CODEC_DELAY * self.scheduler.costs.codec(frames)
+        if self.steps:  # the codec goes first on a GPU, and only its fixed cost can overlap
+            self.steps[0].least_seconds += frames * self.scheduler.costs.codec.each
         if 0 < frames < self.vocoder.most and len(running) < self.vocoder.most / 4:
             self._gather_until = now + min(GATHER_SECONDS_A_STREAM * len(running), GATHER_SECONDS)
 

@@ -90,7 +90,7 @@ def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
 
 
 def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one():
-    world = World((GPU[0], Line(0.004, 0.00001)), slots=2, pages=100, checked=False)
+    world = World((GPU[0], Line(0.0005, 0.0004)), slots=2, pages=100, checked=False)
     world.submit(job([1], 80))
     batcher, world.tick = world.batcher, 0.0001
     world.run(0.1)
