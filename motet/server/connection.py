@@ -49,6 +49,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self.lost = True
         self.app_state = {}
+        self.scope = self.cycle = None  # type: ignore[assignment]  # both lead back here
         self._timer.cancel()
         if self.task:
             self.task.cancel()

@@ -21,7 +21,7 @@ from motet.errors import MotetError
 from motet.server.app import create_app
 from motet.server.connection import Connection
 from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
-from motet.server.listener import BACKLOG, listen, url_of
+from motet.server.listener import BACKLOG, doors, listen, url_of
 from motet.server.service import Service
 from motet.speech.speaker import Speaker
 from motet.speech.store import VoiceStore
@@ -69,7 +69,7 @@ async def _serve(service: Service, web: _WebServer, listener: socket.socket) -> 
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: (hurry if service.draining.is_set() else service.draining).set()
         )
-    serving = asyncio.create_task(web.serve([listener]))
+    serving = asyncio.create_task(web.serve(doors(listener)))
     engine = asyncio.create_task(_run_engine(service, url_of(listener)))
     signalled = asyncio.create_task(service.draining.wait())
     try:
@@ -96,13 +96,13 @@ async def _run_engine(service: Service, url: str) -> None:
     service.metrics.watch(engine)
     with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
         importlib.import_module("motet.speech.formats.transcoder")  # not while streams wait
-    # A full collection stops every stream, so it is given little to look at, and seldom.
+    # A collection stops every stream, so the young ones are kept small and the full ones rare.
     gc.freeze()
-    gc.set_threshold(10_000)
+    gc.set_threshold(2000, 3, 200)
     if notice := engine.prompter.card.notice:
         logger.warning("%s", notice)
     info = engine.info
-    held = f", {info.memory_bytes / 1e9:.1f} GB of the GPU" if info.memory_bytes else ""
+    held = f", {info.memory_bytes / 1e9:.1f} GB of GPU tensors" if info.memory_bytes else ""
     logger.info(
         f"Ready after {time.monotonic() - began:.1f} s: {engine.name} on {info.device} in"
         f" {info.dtype}, {info.max_streams} streams, {info.kv_tokens:,} KV tokens{held}."

@@ -37,6 +37,7 @@ class SpeechEndpoint:
                 asked = SpeechRequest.parse(parse_json(await read_body(scope, receive)))
                 await self._speak(asked, record, scope, send)
         except RequestError as error:
+            error.__traceback__ = None  # a cycle through its frames, which a flood would pile up
             await error_response(error)(scope, receive, send)
 
     async def _speak(self, asked: SpeechRequest, record: Record, scope: Scope, send: Send) -> None:
