@@ -141,7 +141,7 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
 
     if cuda:
         torch.cuda.empty_cache()
-    held = free - torch.cuda.mem_get_info()[0] if cuda else 0
+    held = torch.cuda.memory_reserved() if cuda else 0
     dtype = str(on.dtype).removeprefix("torch.")
     ready = Ready(on.device.type, dtype, sizes.streams, positions, context, held)
     return Assembly(batcher, loaded, card, on.device, ready)

@@ -77,7 +77,7 @@ class Ready:
     context: int
     """The most positions in a generation: the model's context, or the whole cache if smaller."""
     memory_bytes: int
-    """Held on the GPU after warm-up; 0 elsewhere."""
+    """That torch holds on the GPU after warm-up; 0 elsewhere."""
 
 
 @dataclass(frozen=True, slots=True)
