@@ -14,10 +14,10 @@ from motet.engine.stream import Stream
 from motet.engine.vocoder import Vocoder
 from motet.errors import FULL
 
-LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 8e-6
-"""Host time to plan and launch a step, with a margin."""
+LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 1.6e-5
+"""Host time to plan and launch a step, with a margin for a slow host."""
 ADMIT_SECONDS = 4e-4
-"""And so much more if someone joins in it."""
+"""And so much more for each stream that joins in it."""
 GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
 """A codec call has a fixed cost, so frames gather for a while, unless each step brings plenty."""
 
@@ -97,7 +97,7 @@ class Batcher:
         if self.steps:
             running = self.steps[0]
             lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.plan.rows
-            lead += ADMIT_SECONDS * bool(self.scheduler.waiting)
+            lead += ADMIT_SECONDS * len(self.scheduler.waiting)
             if len(self.steps) > 1 or now < running.started + running.least_seconds - lead:
                 return
         plan = self.scheduler.schedule(now)
