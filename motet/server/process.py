@@ -23,6 +23,7 @@ from motet.server.connection import Connection
 from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
 from motet.server.listener import BACKLOG, doors, listen, url_of
 from motet.server.service import Service
+from motet.server.sockets.connection import SocketConnection, worth_logging
 from motet.speech.speaker import Speaker
 from motet.speech.store import VoiceStore
 
@@ -42,12 +43,13 @@ def run(settings: Settings, host: str, port: int, api_key: str | None, voices_di
     """Return after a signal. Raise `MotetError` if the engine cannot start, or dies."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
+    logging.getLogger("uvicorn.error").addFilter(worth_logging)
     with listen(host, port) as listener:
         service = Service(Speaker(Engine(settings), VoiceStore(voices_dir)))
         config = uvicorn.Config(
             create_app(service, api_key),
             http=Connection,
-            ws="websockets-sansio",
+            ws=SocketConnection,
             ws_max_size=MAX_BODY_BYTES,
             ws_ping_timeout=None,  # a pong may wait behind audio; stalls are judged by progress
             ws_per_message_deflate=False,

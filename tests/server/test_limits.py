@@ -11,8 +11,11 @@ import wave
 import av
 import numpy as np
 import pytest
+from websockets.client import ClientProtocol
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
 from websockets.sync.client import connect
+from websockets.uri import parse_uri
 
 from motet.errors import RequestError
 from motet.server.bodies import parse_json
@@ -81,6 +84,24 @@ def test_a_declared_size_is_refused_before_any_byte_of_it(tiny_server, path):
 def test_a_body_of_exactly_the_limit_is_served(tiny_server):
     body = json.dumps(SHORT).encode().ljust(16 * MIB)
     assert tiny_server.http.post(SPEECH, content=body).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("opcode", "size", "code"),
+    [(Opcode.BINARY, 17 * MIB, 1009), (Opcode.TEXT, 1, 1007), (Opcode.CONT, 1, 1002)],
+)
+def test_a_socket_that_is_still_sending_gets_its_close_code(tiny_server, opcode, size, code):
+    client = ClientProtocol(parse_uri(tiny_server.ws_url + SPEECH + "/stream"))
+    client.send_request(client.connect())
+    frames = [Frame(opcode, b"\xff" * size), Frame(Opcode.PING, b"")]
+    frames += [Frame(Opcode.TEXT, b" " * MIB)] * 16
+    with socket.create_connection(tiny_server.address, timeout=30) as caller:
+        caller.sendall(b"".join(client.data_to_send()))
+        client.receive_data(caller.recv(MIB))
+        caller.sendall(b"".join(frame.serialize(mask=True) for frame in frames))
+        while received := caller.recv(MIB):
+            client.receive_data(received)
+    assert client.close_rcvd.code == code
 
 
 def test_commas_in_a_text_are_not_values():
