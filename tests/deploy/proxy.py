@@ -60,7 +60,7 @@ class Cluster:
         for host in hosts:
             self.replicas[host].wait_ready()
         for host in hosts:
-            eventually(lambda host=host: self._reaches(self.replicas[host]), f"{host} is in use")
+            self._wait_in_use(self.replicas[host])
 
     def forget(self, host):
         """Docker takes a stopped container's address out of its DNS."""
@@ -70,10 +70,15 @@ class Cluster:
         body = {"input": input, "response_format": "pcm", **fields}
         return self.http.post("/v1/audio/speech", json=body)
 
-    def _reaches(self, replica):
-        with contextlib.suppress(httpx.ConnectError):
-            self.speak("")  # Refused, and counted by whichever replica got it.
-        return replica.metric("requests_total")
+    def _wait_in_use(self, replica):
+        before = replica.metric("requests_total")  # Sent while it loaded, before its first check.
+
+        def reached():
+            with contextlib.suppress(httpx.ConnectError):
+                self.speak("")  # Refused, and counted by whichever replica got it.
+            return replica.metric("requests_total") > before
+
+        eventually(reached, "the replica is in use")
 
 
 @contextlib.contextmanager
