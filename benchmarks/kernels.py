@@ -16,9 +16,9 @@ from unittest.mock import patch
 import torch
 
 from motet.bench.checkpoints.build import RECIPES, lay_out
-from motet.kernels.fused import fused
-from motet.kernels.launch import compile_ahead
-from motet.kernels.linear_triton import TritonLinear
+from motet.kernels.cuda.fused import fused
+from motet.kernels.cuda.launch import compile_ahead
+from motet.kernels.cuda.linear import TritonLinear
 from motet.kernels.rows import UNENDED, Frames, Rows
 from motet.models import registry
 from motet.models.checkpoint import Weights

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from motet.errors import MotetError, RequestError, StartupError
 
 if TYPE_CHECKING:
-    from motet.speech.api import AsyncSynthesizer, Report, Speech
-    from motet.speech.blocking import Synthesizer
+    from motet.library.asynchronous import AsyncSynthesizer, Report, Speech
+    from motet.library.blocking import Synthesizer
 
 __all__ = [
     "AsyncSynthesizer",
@@ -24,4 +24,4 @@ def __getattr__(name: str) -> object:
     """The library is imported on first use, since the engine's process imports this package too."""
     if name not in __all__:
         raise AttributeError(f"module 'motet' has no attribute {name!r}")
-    return vars(import_module("motet.speech.blocking"))[name]
+    return vars(import_module("motet.library.blocking"))[name]

@@ -1,5 +1,10 @@
 """The failures that motet explains in a sentence, with no traceback."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 FULL = "The server is full. Try again shortly."
 
 
@@ -25,3 +30,34 @@ class RequestError(MotetError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def invalid(field: str, why: str) -> RequestError:
+    """Build the error for a field with a wrong value."""
+    return RequestError("invalid_value", f"Invalid '{field}': {why}.", field)
+
+
+def unsupported(field: str) -> RequestError:
+    """Build the error for a field that the loaded model cannot honour."""
+    return RequestError("unsupported_parameter", f"This model does not take '{field}'.", field)
+
+
+def check_text(text: str, field: str) -> None:
+    """Refuse half a character. JSON and command lines can carry one, but no tokenizer takes it."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise invalid(field, "it is not valid Unicode") from None
+
+
+def explain(error: "ValidationError") -> RequestError:
+    """Turn pydantic's first complaint into a request error. It never quotes the value."""
+    first = error.errors(include_input=False, include_url=False)[0]
+    field = str(first["loc"][0]) if first["loc"] else "body"
+    if first["type"] == "missing":
+        return RequestError("missing_parameter", f"'{field}' is required.", field)
+    if first["type"] == "string_too_long" and field == "input":
+        limit = first["ctx"]["max_length"]
+        message = f"'input' has more than {limit:,} characters. Send it in parts."
+        return RequestError("input_too_long", message, field)
+    return invalid(field, first["msg"].replace("Input should", "it should", 1))

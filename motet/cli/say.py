@@ -51,9 +51,9 @@ def say(
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
-    from motet.speech import files
-    from motet.speech.api import parse_options
-    from motet.speech.blocking import Synthesizer
+    from motet.library import files
+    from motet.library.asynchronous import parse_options
+    from motet.library.blocking import Synthesizer
 
     piped = output == _STANDARD
     if piped and sys.stdout.isatty():
@@ -103,7 +103,7 @@ def say(
 
 
 def _read(text: str | None, file: Path | None, encoding: str) -> str:
-    from motet.speech import files
+    from motet.library import files
 
     if text is not None and file is not None:
         raise MotetError("Give a text or --file, not both.")

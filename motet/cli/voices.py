@@ -10,7 +10,7 @@ import typer
 from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir
 
 if TYPE_CHECKING:
-    from motet.speech.voices import Voices
+    from motet.voices.catalog import Voices
 
 app = typer.Typer(help="Create, list, get and delete stored voices.", no_args_is_help=True)
 
@@ -36,8 +36,8 @@ def create(
     codec: Codec = None,
 ) -> None:
     """Store a voice from a --clip, a --prompt or a --preset, in place of any of that name."""
-    from motet.speech.clips import MAX_CLIP_BYTES
-    from motet.speech.files import read_bytes
+    from motet.audio.clips import MAX_CLIP_BYTES
+    from motet.library.files import read_bytes
 
     if [clip, prompt, preset].count(None) != 2:
         raise typer.BadParameter("Give exactly one of --clip, --prompt and --preset.")
@@ -95,8 +95,8 @@ def delete(name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR) -> None:
 
 def _open(folder: Path, model: str | None, codec: str | None) -> "Voices":
     from motet.models import registry
-    from motet.speech.store import VoiceStore
-    from motet.speech.voices import Voices
+    from motet.voices.catalog import Voices
+    from motet.voices.store import VoiceStore
 
     card = registry.prompter(registry.find(model, codec)).card if model else None
     return Voices(VoiceStore(folder), card)

@@ -1,1 +1,1 @@
-"""The queue, the continuous batcher and the vocoder worker, in a process of their own."""
+"""The front end's side of the engine: its client, and the messages between the processes."""

@@ -68,7 +68,13 @@ class Engine:
             )
             with theirs:  # started first, so that it imports torch while the files are found
                 self._process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "motet.engine.process", str(theirs.fileno())),
+                    *(
+                        sys.executable,
+                        "-P",
+                        "-m",
+                        "motet.engine.core.process",
+                        str(theirs.fileno()),
+                    ),
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                 )

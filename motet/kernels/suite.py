@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from motet.kernels.attention import Attention
-from motet.kernels.conv import Conv, DepthwiseConv, ResidualUnit
-from motet.kernels.embedding import Embedding
-from motet.kernels.linear import Linear
-from motet.kernels.sampler import Sampler
+from motet.kernels.reference.attention import Attention
+from motet.kernels.reference.conv import Conv, DepthwiseConv, ResidualUnit
+from motet.kernels.reference.embedding import Embedding
+from motet.kernels.reference.linear import Linear
+from motet.kernels.reference.sampler import Sampler
 
 
 @dataclass(frozen=True)

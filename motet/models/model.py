@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from motet.kernels.reference.sampler import Draws
 from motet.kernels.rows import Frames, Rows, StateLayout
-from motet.kernels.sampler import Draws
-from motet.models.layers.qwen3 import Decoder
+from motet.models.layers.decoder import Decoder
 from motet.models.prompt import EncodedClip, Prompt, Samples, Sampling
 from motet.models.slots import Field, Record, Slots
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from motet.kernels.linear import Activation, Linear
-from motet.kernels.linear_packed import PackedLinear
+from motet.kernels.cpu.linear_packed import PackedLinear
+from motet.kernels.reference.linear import Activation, Linear
 from motet.kernels.suite import Kernels
 
 

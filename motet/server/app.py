@@ -8,13 +8,14 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
-from motet.server import sockets
+from motet.server import operations, page
+from motet.server.access import Gate
 from motet.server.errors import error_response
-from motet.server.gate import Gate
 from motet.server.metrics import VERSION
+from motet.server.openai import models, realtime, speech, voices
 from motet.server.openapi import DescribedApp
-from motet.server.routes import models, operations, page, speech, voices
-from motet.server.service import Service
+from motet.server.state import Service
+from motet.server.stream import session as stream
 
 
 def create_app(service: Service, api_key: str | None) -> ASGIApp:
@@ -30,7 +31,8 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
     app.router.default = _no_route
     speak = ServerErrorMiddleware(speech.SpeechEndpoint(service), handler=_broken)
     app.router.routes.append(Route(speech.PATH, speak, methods=["POST"]))
-    app.include_router(sockets.router)
+    app.include_router(stream.router)
+    app.include_router(realtime.router)
     app.include_router(voices.router)
     app.include_router(models.router)
     app.include_router(operations.router)

@@ -4,10 +4,10 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from motet.audio.formats import FORMATS, content_type
 from motet.server.errors import documented
-from motet.server.routes import speech
-from motet.speech.formats import FORMATS, content_type
-from motet.speech.options import SpeechRequest
+from motet.server.openai import speech
+from motet.speech.request import SpeechRequest
 
 _MEDIA_TYPES = [*(content_type(name, 0).partition(";")[0] for name in FORMATS), "text/event-stream"]
 _HEADERS = {

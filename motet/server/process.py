@@ -22,10 +22,10 @@ from motet.server.app import create_app
 from motet.server.connection import Connection
 from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
 from motet.server.listener import BACKLOG, doors, listen, url_of
-from motet.server.service import Service
 from motet.server.sockets.connection import SocketConnection, worth_logging
-from motet.speech.speaker import Speaker
-from motet.speech.store import VoiceStore
+from motet.server.state import Service
+from motet.speech.service import Speaker
+from motet.voices.store import VoiceStore
 
 logger = logging.getLogger("motet")
 
@@ -97,7 +97,7 @@ async def _run_engine(service: Service, url: str) -> None:
     await engine.start()
     service.metrics.watch(engine)
     with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
-        importlib.import_module("motet.speech.formats.transcoder")  # not while streams wait
+        importlib.import_module("motet.audio.transcoder")  # not while streams wait
     # A collection stops every stream, so the young ones are kept small and the full ones rare.
     gc.freeze()
     gc.set_threshold(2000, 3, 200)

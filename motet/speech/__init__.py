@@ -1,1 +1,1 @@
-"""A request as a listener hears it: options, voices, text splitting, guards and audio formats."""
+"""Takes one request from text to encoded audio."""

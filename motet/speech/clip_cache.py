@@ -8,10 +8,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from motet.audio import clips
 from motet.engine.client import Engine
 from motet.errors import FULL, RequestError
 from motet.models.prompt import EncodedClip, Samples
-from motet.speech import clips
 
 CAPACITY = 1024
 """Clips. The encoding of the longest is about 50 kB."""

@@ -10,11 +10,11 @@ from motet.engine.client import Engine
 from motet.engine.messages import Job
 from motet.errors import RequestError
 from motet.models.prompt import EncodedClip, Sampling
-from motet.speech.abbreviations import ends_in_abbreviation
 from motet.speech.events import Flushed
-from motet.speech.plan import Plan, check_fit
-from motet.speech.sentence import Sentence, has_speech
-from motet.speech.splitter import Granularity, Splitter, weight
+from motet.speech.guards import Sentence, has_speech
+from motet.speech.resolved import Plan, check_fit
+from motet.text.abbreviations import ends_in_abbreviation
+from motet.text.splitter import Granularity, Splitter, weight
 
 LOOKAHEAD_SECONDS = 5.0
 """The next sentence starts when about this much of the present one is left to make."""

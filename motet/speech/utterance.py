@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 from motet.engine.client import Engine
-from motet.errors import RequestError
+from motet.errors import RequestError, check_text, invalid
 from motet.speech.events import (
     Event,
     FinishReason,
@@ -15,11 +15,11 @@ from motet.speech.events import (
     SentenceEnd,
     SentenceStart,
 )
+from motet.speech.guards import Sentence, draw_seed
 from motet.speech.lineup import Lineup
-from motet.speech.options import MAX_INPUT, check_text, invalid
-from motet.speech.plan import Plan
-from motet.speech.sentence import Sentence, draw_seed
-from motet.speech.splitter import Granularity
+from motet.speech.request import MAX_INPUT
+from motet.speech.resolved import Plan
+from motet.text.splitter import Granularity
 
 STARVED_SECONDS = 10.0
 """A generation that is fed word by word is flushed after waiting this long."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from motet.engine import messages as m
-from motet.engine.assembly import assemble
+from motet.engine.core.startup import assemble
 from motet.engine.settings import Settings
 from motet.kv_cache.pool import PagePool
 from motet.models import registry

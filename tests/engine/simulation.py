@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from motet.engine import messages as m
-from motet.engine.batcher import Batcher
-from motet.engine.chunking import next_chunks
-from motet.engine.costs import Costs, Line
-from motet.engine.scheduler import Scheduler
-from motet.engine.stream import Format
-from motet.engine.vocoder import Vocoder
+from motet.engine.core.batcher import Batcher
+from motet.engine.core.chunking import next_chunks
+from motet.engine.core.costs import Costs, Line
+from motet.engine.core.scheduler import Scheduler
+from motet.engine.core.stream import Format
+from motet.engine.core.vocoder import Vocoder
 from motet.kv_cache.pool import PagePool
 from motet.models.prompt import Draw, Prompt, Sampling
 

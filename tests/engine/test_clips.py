@@ -4,7 +4,7 @@ from threading import Event
 import numpy as np
 import torch
 
-from motet.engine.clips import ClipWorker
+from motet.engine.core.clips import ClipWorker
 from motet.engine.messages import Encode, Encoded, Failed
 from motet.models.prompt import EncodedClip
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from motet.engine import messages as m
-from motet.engine.costs import Costs, Line
-from motet.engine.scheduler import QUEUE_SECONDS
+from motet.engine.core.costs import Costs, Line
+from motet.engine.core.scheduler import QUEUE_SECONDS
 from tests.engine.simulation import GPU, SLOW, World, job
 
 

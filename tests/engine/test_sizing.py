@@ -1,7 +1,7 @@
 import pytest
 
+from motet.engine.core.sizing import GB, divide
 from motet.engine.settings import Settings
-from motet.engine.sizing import GB, divide
 from motet.errors import StartupError
 
 QWEN = {"state_bytes": 3_500_000, "position_bytes": 114_688, "page_size": 8}

@@ -6,13 +6,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from motet.kernels import attention_triton, conv_triton, matmul_triton, sampler_triton
-from motet.kernels.attention import rope_table
-from motet.kernels.conv import Signal, Snake
-from motet.kernels.fused import fused
-from motet.kernels.launch import compile_ahead
+from motet.kernels.cuda import attention, conv, matmul, sampler
+from motet.kernels.cuda.fused import fused
+from motet.kernels.cuda.launch import compile_ahead
+from motet.kernels.reference.attention import rope_table
+from motet.kernels.reference.conv import Signal, Snake
+from motet.kernels.reference.sampler import Draws
 from motet.kernels.rows import Frames, Rows, StateLayout
-from motet.kernels.sampler import Draws
 
 CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
 
@@ -66,13 +66,13 @@ triton.runtime.driver.set_active(Driver())
 with compile_ahead():
     launch_layers(fused())
 for function in (
-    matmul_triton.vector,
-    matmul_triton.resident,
-    matmul_triton.tiled,
-    conv_triton._conv,
-    attention_triton._attention,
-    attention_triton.vector_attention,
-    sampler_triton._sample,
+    matmul.vector,
+    matmul.resident,
+    matmul.tiled,
+    conv._conv,
+    attention._attention,
+    attention.vector_attention,
+    sampler._sample,
 ):
     compiled = function.device_caches[0][0].values()
     assert compiled, function
@@ -81,5 +81,5 @@ for function in (
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (CAPABILITY >= 90)
 
 # Triton can miss that a loop changes a variable, and then drops the loop. The interpreter does not.
-(sampler,) = sampler_triton._sample.device_caches[0][0].values()
-assert "scf.while" in sampler.asm["ttgir"]
+(sampling,) = sampler._sample.device_caches[0][0].values()
+assert "scf.while" in sampling.asm["ttgir"]

@@ -3,9 +3,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from motet.kernels.attention import Attention, HeadNorm, rope_table
-from motet.kernels.attention_triton import TritonAttention
-from motet.kernels.fused import fused
+from motet.kernels.cuda.attention import TritonAttention
+from motet.kernels.cuda.fused import fused
+from motet.kernels.reference.attention import Attention, HeadNorm, rope_table
 from motet.kernels.rows import Rows
 from tests.kernels.batches import CUDA, DEVICE, assert_close, ints, lengthy, normal
 

@@ -3,12 +3,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from motet.kernels import tiles
-from motet.kernels.conv import Signal, Snake
-from motet.kernels.fused import fused
+from motet.kernels.cuda import tiles
+from motet.kernels.cuda.fused import fused
+from motet.kernels.cuda.tiles import Tile
+from motet.kernels.reference.conv import Signal, Snake
 from motet.kernels.rows import StateLayout
 from motet.kernels.suite import Kernels
-from motet.kernels.tiles import Tile
 from tests.kernels.batches import CUDA, DEVICE, assert_close, frames_of, normal
 
 # (slot, first position, length). Stream 1 ends after 4 frames, and is then fed past its end.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from motet.kernels.sampler import Sampler
+from motet.kernels.reference.sampler import Sampler
 from motet.kernels.suite import Kernels
 from motet.models.placement import Placement
 from tests.kernels.batches import CUDA, DEVICE, error
@@ -14,7 +14,7 @@ if not CUDA:
     pytest.skip("needs a GPU", allow_module_level=True)
 
 from benchmarks.kernels import decode_of, load, step_of
-from motet.kernels.fused import fused
+from motet.kernels.cuda.fused import fused
 
 ROWS, FRAMES = (1, 8, 64, 256), (1, 64)
 

@@ -3,12 +3,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from motet.kernels import matmul_triton, tiles
-from motet.kernels.embedding import Embedding
-from motet.kernels.embedding_triton import TritonEmbedding
-from motet.kernels.linear import Linear
-from motet.kernels.linear_triton import TritonLinear
-from motet.kernels.tiles import Tile
+from motet.kernels.cuda import matmul, tiles
+from motet.kernels.cuda.embedding import TritonEmbedding
+from motet.kernels.cuda.linear import TritonLinear
+from motet.kernels.cuda.tiles import Tile
+from motet.kernels.reference.embedding import Embedding
+from motet.kernels.reference.linear import Linear
 from tests.kernels.batches import CUDA, assert_close, ints, lengthy, normal
 
 KINDS = {
@@ -71,7 +71,7 @@ def test_a_norm_uses_the_squares_that_came_with_its_input(rows, width, dtype, mo
     if not CUDA:
         monkeypatch.setattr(tiles, "linear_tile", lambda *_: tiles.FLOAT32)
     x = TritonLinear(weights[0])(x, residual=x)
-    monkeypatch.delattr(matmul_triton, "sum_squares")
+    monkeypatch.delattr(matmul, "sum_squares")
     found = TritonLinear(weights[1], rms_eps=1e-6)(x)
     assert_close(found, Linear(weights[1].float(), rms_eps=1e-6)(x.float()), dtype)
 

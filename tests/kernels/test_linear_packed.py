@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from motet.kernels.linear_packed import PackedLinear
+from motet.kernels.cpu.linear_packed import PackedLinear
 from motet.kernels.suite import Kernels
 from motet.models.placement import Placement
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from motet.kernels.linear import Linear
-from motet.kernels.linear_int8 import Int8Linear
-from motet.kernels.linear_packed import PackedLinear
+from motet.kernels.cpu.linear_int8 import Int8Linear
+from motet.kernels.cpu.linear_packed import PackedLinear
+from motet.kernels.reference.linear import Linear
 from tests.kernels.batches import CUDA, error, normal
 
 OPTIONS = {"rms_eps": 1e-6, "activation": "swiglu"}
@@ -24,7 +24,7 @@ def test_int8_loses_only_the_weights_rounding_even_beside_outliers(x86, monkeypa
 @pytest.mark.skipif(not CUDA or torch.cuda.get_device_capability() < (8, 9), reason="needs fp8")
 @pytest.mark.parametrize("rows", [1, 2, 8, 30, 64, 512])
 def test_fp8_loses_only_the_weights_rounding(rows):
-    from motet.kernels.linear_triton import Fp8Linear
+    from motet.kernels.cuda.linear import Fp8Linear
 
     weight = normal(6144, 1024, dtype=torch.bfloat16, scale=1 / 32)
     x = normal(rows, 1024, dtype=torch.bfloat16)

@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from motet.kernels.sampler import Draws, Sampler
+from motet.kernels.reference.sampler import Draws, Sampler
 from tests.kernels.batches import CUDA, DEVICE, ints, normal
 
 # temperature, top-k, top-p, penalty
@@ -25,7 +25,7 @@ SETTINGS = [
 @pytest.fixture
 def fused():
     pytest.importorskip("triton")
-    from motet.kernels.sampler_triton import TritonSampler
+    from motet.kernels.cuda.sampler import TritonSampler
 
     return TritonSampler()
 

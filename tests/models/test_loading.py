@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from motet.engine.assembly import placements
+from motet.engine.core.startup import placements
 from motet.engine.settings import Settings
 from motet.errors import StartupError
 from motet.models import registry

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from motet.server import record as record_module
+from motet.server import request_metrics as record_module
 from motet.server.metrics import Metrics
-from motet.server.record import Record
+from motet.server.request_metrics import Record
 from tests.server.wire import KEY
 from tests.servers import eventually
 

@@ -1,6 +1,6 @@
 import pytest
 
-from motet.speech.options import SpeechRequest
+from motet.speech.request import SpeechRequest
 from tests.server.wire import error_of
 
 

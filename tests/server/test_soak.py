@@ -16,7 +16,7 @@ import pytest
 from prometheus_client import ProcessCollector
 from websockets.sync.client import connect
 
-from motet.speech.formats import FORMATS
+from motet.audio.formats import FORMATS
 from tests.server.wire import Caller, engine_pid
 from tests.servers import PATIENCE, TINY, eventually, start_server
 

@@ -6,7 +6,7 @@ import wave
 import numpy as np
 import pytest
 
-from motet.speech.formats import FORMATS
+from motet.audio.formats import FORMATS
 from tests.decoding import PADDING, decode
 from tests.server.wire import ENDLESS, Caller, error_of, events_of
 

@@ -65,7 +65,7 @@ class Caller:
 
 def engine_pid(server):
     """The server's own child, or None before it has one."""
-    command = ["pgrep", "-P", str(server.process.pid), "-f", "motet.engine.process"]
+    command = ["pgrep", "-P", str(server.process.pid), "-f", "motet.engine.core.process"]
     found = subprocess.run(command, capture_output=True).stdout
     return int(found) if found else None
 

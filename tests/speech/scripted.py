@@ -17,9 +17,9 @@ from motet.engine.settings import Settings
 from motet.models import registry
 from motet.models.prompt import EncodedClip
 from motet.speech.events import SentenceStart
-from motet.speech.options import Options
-from motet.speech.speaker import Speaker
-from motet.speech.store import VoiceStore
+from motet.speech.request import Options
+from motet.speech.service import Speaker
+from motet.voices.store import VoiceStore
 from tests.servers import FIXTURES
 
 RATE = 24_000

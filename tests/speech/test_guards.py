@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 
+from motet.audio.silence import SilenceGate
 from motet.engine.messages import Cancel, Retime
 from motet.errors import RequestError
 from motet.speech.events import SentenceEnd
-from motet.speech.silence import SilenceGate
 from tests.speech.scripted import (
     BASE,
     CUSTOM,

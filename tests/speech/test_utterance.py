@@ -8,7 +8,7 @@ from motet.engine.messages import Failed, Feed
 from motet.errors import RequestError
 from motet.models.prompt import Script
 from motet.speech.events import Flushed, SentenceEnd, SentenceStart
-from motet.speech.splitter import weight
+from motet.text.splitter import weight
 from tests.speech.scripted import (
     CUSTOM,
     DESIGN,

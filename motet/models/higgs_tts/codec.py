@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from motet.kernels.conv import Snake
+from motet.kernels.reference.conv import Snake
 from motet.kernels.rows import Frames, StateLayout
 from motet.models.checkpoint import Weights
 from motet.models.higgs_tts.config import STRIDES, Config

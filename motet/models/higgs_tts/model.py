@@ -9,8 +9,8 @@ from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.higgs_tts.codec import HiggsCodec, read_codebooks
 from motet.models.higgs_tts.config import CODEC, Config
 from motet.models.higgs_tts.encoder import ClipEncoder
+from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.layers.qwen3 import Decoder, DecoderConfig
 from motet.models.model import Loaded, Model, Outcome, draws
 from motet.models.placement import Placement
 from motet.models.prompt import NONE

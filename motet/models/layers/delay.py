@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motet.kernels.sampler import Draws
+from motet.kernels.reference.sampler import Draws
 from motet.models.placement import Placement
 from motet.models.prompt import Ids
 from motet.models.slots import Field, Record, Slots

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from motet.kernels.conv import Conv, DepthwiseConv, Snake
+from motet.kernels.reference.conv import Conv, DepthwiseConv, Snake
 from motet.kernels.rows import Frames, StateLayout
 from motet.models.placement import Placement
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motet.kernels.attention import rope_table
+from motet.kernels.reference.attention import rope_table
 from motet.kernels.rows import MAX_CHUNK, Frames, Region, Rows, StateLayout
 from motet.models.checkpoint import Weights
 from motet.models.model import Codec

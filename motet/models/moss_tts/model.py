@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from motet.models.checkpoint import OpenWeights, Weights
+from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.layers.qwen3 import Decoder, DecoderConfig
 from motet.models.model import Loaded, Model, Outcome, draws
 from motet.models.moss_tts.codec import load_codec
 from motet.models.moss_tts.config import Config

@@ -7,10 +7,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from motet.kernels.conv import Snake
+from motet.kernels.reference.conv import Snake
 from motet.kernels.rows import MAX_CHUNK, Frames, StateLayout
 from motet.models.checkpoint import Weights
-from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.upsampler import Stage, Taps, Upsampler, transposed_as_taps
 from motet.models.model import Codec
 from motet.models.placement import Placement

@@ -8,7 +8,7 @@ import torch
 from motet.models.checkpoint import Weights
 from motet.models.prompt import EncodedClip, Samples
 from motet.models.qwen3_tts.mimi import MimiEncoder
-from motet.models.qwen3_tts.speaker import SpeakerEncoder
+from motet.models.qwen3_tts.speaker_encoder import SpeakerEncoder
 
 
 class ClipEncoder:

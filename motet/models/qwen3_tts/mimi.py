@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motet.kernels.attention import rope_table
+from motet.kernels.reference.attention import rope_table
 from motet.models.checkpoint import Weights
 from motet.models.layers.whole import (
     Layer,

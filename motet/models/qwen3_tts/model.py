@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from motet.models.checkpoint import OpenWeights, Weights
-from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.model import Loaded, Model, Outcome, draws
 from motet.models.placement import Placement
 from motet.models.prompt import NONE, Prompt, Sampling

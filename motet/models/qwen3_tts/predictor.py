@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from motet.kernels.reference.sampler import Draws
 from motet.kernels.rows import Rows
-from motet.kernels.sampler import Draws
 from motet.models.checkpoint import Weights
-from motet.models.layers.qwen3 import Decoder, DecoderConfig
+from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.placement import Placement
 
 

@@ -11,9 +11,9 @@ from starlette import status
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from motet.errors import RequestError
-from motet.server.service import service_of
-from motet.server.sockets.line import Line
-from motet.speech.options import MAX_INPUT
+from motet.server.sockets.channel import Line
+from motet.server.state import service_of
+from motet.speech.request import MAX_INPUT
 
 IDLE_SECONDS = 30 * 60.0
 MAX_OPEN = 256

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from motet.kernels.sampler import Draws
+from motet.kernels.reference.sampler import Draws
 from motet.models.layers.delay import DelayedCodebooks
 from motet.models.layers.delay_prompt import delayed
 from motet.models.placement import Placement

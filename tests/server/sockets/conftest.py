@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import uvicorn
 
+from motet.audio.encoder import Encoder
 from motet.engine.client import Engine
 from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
 from motet.engine.settings import Settings
@@ -16,10 +17,9 @@ from motet.models import registry
 from motet.server.app import create_app
 from motet.server.connection import Connection
 from motet.server.listener import listen
-from motet.server.service import Service
-from motet.speech.formats import Encoder
-from motet.speech.speaker import Speaker
-from motet.speech.store import VoiceStore
+from motet.server.state import Service
+from motet.speech.service import Speaker
+from motet.voices.store import VoiceStore
 from tests.servers import PATIENCE
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from motet.engine.messages import Cancel, Submit
-from motet.server.sockets.realtime_schema import Settings
+from motet.server.openai.realtime_schema import Settings
 from tests.server.sockets.talking import audio, message, of_type, realtime, types
 
 OPENING = [

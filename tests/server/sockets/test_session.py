@@ -6,10 +6,10 @@ import contextlib
 import pytest
 from websockets import ConnectionClosedError
 
+from motet.audio.encoder import Encoder
 from motet.engine.messages import Cancel, Encode, Pause
 from motet.server import connection
 from motet.server.sockets import session
-from motet.speech.formats import Encoder
 from tests.server.sockets.talking import STREAM, audio, bare, realtime, stream
 
 

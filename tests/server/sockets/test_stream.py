@@ -6,7 +6,7 @@ import random
 import pytest
 
 from motet.engine.messages import Cancel, Feed, Submit
-from motet.server.sockets import stream as protocol
+from motet.server.stream import session as protocol
 from tests.server.sockets.talking import STREAM, audio, bare, of_type, stream, types
 
 SENTENCE = ["audio.start", "binary", "audio.done"]

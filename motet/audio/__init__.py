@@ -1,0 +1,1 @@
+"""Works on samples: formats, encoders, silence and reference clips."""

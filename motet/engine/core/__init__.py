@@ -1,0 +1,1 @@
+"""Everything that runs in the engine's process, which owns the device."""

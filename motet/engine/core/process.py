@@ -1,0 +1,97 @@
+"""The engine's process: it owns the device, and lives exactly as long as its socket."""
+
+import gc
+import signal
+import socket
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from motet.engine.core.link import Link
+from motet.engine.messages import Cancel, Encode, Fatal
+from motet.errors import StartupError
+
+if TYPE_CHECKING:
+    from motet.engine.core.batcher import Batcher
+    from motet.engine.core.clips import ClipWorker
+
+REPORT_SECONDS = 0.1
+
+
+def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
+    timeout: float | None = None
+    reported = 0.0
+    while True:
+        for command in link.receive(timeout):
+            if isinstance(command, Encode):
+                assert clips
+                clips.submit(command)
+                continue
+            if clips and isinstance(command, Cancel):
+                clips.cancel(command.id)
+            batcher.handle(command)
+
+        batcher.collect()
+        if batcher.events:  # before the next step, for which a CPU makes us wait
+            link.send(batcher.events)
+            batcher.events = []
+        batcher.advance()
+
+        now = time.monotonic()
+        idle = not (batcher.streams or batcher.busy or batcher.events or (clips and clips.busy))
+        hung = batcher.steps and now - batcher.steps[0].started > 10  # silence reports that
+        if idle or (now - reported > REPORT_SECONDS and not hung):
+            link.send([batcher.stats()])
+            reported = now
+        if batcher.events or (batcher.busy and batcher.runner.lane.padded):
+            timeout = 0  # a sleep, however short, would add to every first audio
+        else:
+            timeout = None if idle else REPORT_SECONDS
+
+
+def main() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the front end drains, and then ends us
+        signal.signal(stop, signal.SIG_IGN)
+    sys.setswitchinterval(1e-4)
+    link = Link(socket.socket(fileno=int(sys.argv[1])))
+
+    import torch  # takes seconds, in which the link already notices a lost front end
+
+    from motet.engine.core.clips import ClipWorker
+    from motet.engine.core.startup import assemble
+
+    setup: list[Any] = []
+    while len(setup) < 2:
+        setup += link.receive(None)
+    settings, source = setup
+    with torch.inference_mode():
+        try:
+            built, clips = assemble(settings, source, link.wake), None
+            if built.loaded.encode:
+                clips = ClipWorker(built.loaded.encode, built.device, link.send)
+                clips.warm_up(built.card.sample_rate)
+        except (StartupError, MemoryError, RuntimeError) as error:
+            link.send([Fatal(_explain(error, source.name))])
+            link.watcher.join()
+            return
+        gc.collect()
+        gc.freeze()  # a full collection over the model's objects would be a gap in every stream
+        link.send([built.ready])
+        serve(link, built.batcher, clips)
+
+
+def _explain(error: Exception, model: str) -> str:
+    if isinstance(error, StartupError):
+        return str(error)
+    if isinstance(error, MemoryError) or any(
+        s in str(error) for s in ("out of memory", "allocate")
+    ):
+        return (
+            f"There is too little memory for {model}. Lower --max-streams or --kv-cache-tokens, "
+            "free some memory, or use a smaller model."
+        )
+    raise error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""The vocoder worker: batches of chunks in, PCM out, on a CUDA stream or a thread of its own."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motet.engine.core.chunking import Chunk, next_chunks
+from motet.engine.core.costs import Costs, Line
+from motet.engine.core.executors import GraphLane, Lane, Pending, buckets, side_thread
+from motet.engine.core.stream import Format, Stream
+from motet.errors import StartupError
+from motet.kernels.rows import MAX_CHUNK, UNENDED, Frames
+from motet.models.model import Codec
+from motet.models.prompt import Ids
+
+
+class Vocoder:
+    """Its state has a row for each slot, a spare one, and `voices` rows of primed state."""
+
+    def __init__(
+        self,
+        codec: Codec,
+        format: Format,
+        slots: int,
+        voices: int,
+        device: torch.device,
+        graphs: bool,
+        wake: Callable[[], None],
+    ) -> None:
+        self.codec = codec
+        self.format = format
+        self.primed_frames = 0
+        self.chunks: list[Chunk] = []
+        """Those in flight."""
+        self._spare = slots
+        self._state = torch.zeros(
+            slots + 1 + voices, codec.layout.size, dtype=codec.dtype, device=device
+        )
+        self._unused = list(range(slots + 1, len(self._state)))
+        self._primed: OrderedDict[bytes, int] = OrderedDict()
+        self._pending: Pending | None = None
+        self.lane: Lane[int] = (
+            GraphLane(self._decode, device, priority=-1)  # above the step's
+            if graphs
+            else Lane(self._decode, device, side_thread(device), wake)
+        )
+        self.most = max(64, slots) if graphs else 2 * MAX_CHUNK
+        """Frames in one call."""
+        self._sizes = buckets(self.most)
+        # Chunks that grow by a half keep a lone listener fed at a real-time factor of up to 0.67,
+        # and by a quarter up to 0.8.
+        self._growth = 2 if graphs else 4
+
+    @property
+    def frames(self) -> int:
+        """In flight."""
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
+
+    def rehearse(self) -> None:
+        for size in self._sizes:
+            self.lane.rehearse(size, self._pack([], size))
+
+    def warm_up(self) -> Line:
+        sizes = self._sizes if self.lane.padded else [1, 4]
+        seconds = [self.lane.prepare(size, self._pack([], size)) for size in reversed(sizes)]
+        if not self.lane.launch(1, self._pack([], 1)).result()[0, -1]:
+            raise StartupError("The codec's audio is not finite. Try --codec-dtype float32.")
+        return Line.through(seconds[-1], seconds[0], sizes[-1])
+
+    def join(self, stream: Stream) -> None:
+        """Start from the state after the stream's primer, if an earlier stream has left that."""
+        if stream.primer_frames and (key := self._key(stream)) in self._primed:
+            self._primed.move_to_end(key)
+            self._copy(self._primed[key], stream.slot)
+            stream.decoded = stream.primer_frames
+
+    def launch(self, streams: Sequence[Stream], now: float, costs: Costs) -> None:
+        """Decode what is due. One call runs at a time; frames that come meanwhile join the next."""
+        self.chunks = next_chunks(streams, now, costs, self.most, self._growth)
+        if not self.chunks:
+            return
+        size = self.frames
+        if self.lane.padded:
+            size = next(bucket for bucket in self._sizes if bucket >= size)
+        else:
+            self.chunks.sort(key=lambda chunk: chunk.end - chunk.start)  # fewer `Rows.blocks`
+        self._pending = self.lane.launch(size, self._pack(self.chunks, size))
+        for chunk in self.chunks:
+            if chunk.end <= chunk.stream.primer_frames:
+                self.primed_frames += chunk.end - chunk.start
+            if chunk.end == chunk.stream.primer_frames:
+                self._keep_primed(chunk.stream)
+
+    def done(self) -> bool:
+        return self._pending is not None and self._pending.done()
+
+    def collect(self) -> Iterator[tuple[Stream, bytes | None]]:
+        """Each chunk's audible PCM, which may be empty; None if it is not finite."""
+        assert self._pending
+        output, chunks, hop, row = self._pending.result(), self.chunks, self.format.hop, 0
+        self._pending, self.chunks = None, []
+        finite = output[:, hop].tolist()
+        for chunk in chunks:
+            rows = slice(row, row := row + chunk.end - chunk.start)
+            stream, offset = chunk.stream, chunk.start * hop - self.format.lag
+            first, last = stream.hidden_frames * hop - offset, stream.frames * hop - offset
+            pcm = output[rows, :hop].tobytes()[2 * max(0, first) : 2 * max(0, last)]
+            yield stream, pcm if all(finite[rows]) else None
+
+    def _keep_primed(self, stream: Stream) -> None:
+        if (key := self._key(stream)) not in self._primed:
+            row = self._unused.pop() if self._unused else self._primed.popitem(last=False)[1]
+            self._primed[key] = row
+            self._copy(stream.slot, row)
+
+    def _key(self, stream: Stream) -> bytes:
+        primer = stream.codes[: stream.primer_frames * self.format.codebooks * 4]
+        return hashlib.blake2b(primer, digest_size=16).digest()
+
+    def _copy(self, source: int, target: int) -> None:
+        self.lane.do(partial(self._state[target].copy_, self._state[source]))
+
+    def _pack(self, chunks: Sequence[Chunk], size: int) -> Ids:
+        """The five columns of `Frames` [5, size], and then the codes [size, codebooks]."""
+        width, entries, codes = self.format.codebooks * 4, [], bytearray()
+        for chunk in chunks:
+            stream, start, end = chunk.stream, chunk.start, chunk.end
+            total = stream.frames if stream.ending else UNENDED
+            entries += [(stream.slot, f, f - start, end - 1 - f, total) for f in range(start, end)]
+            codes += stream.codes[start * width : end * width].ljust((end - start) * width, b"\0")
+        entries += [(self._spare, 0, 0, 0, UNENDED)] * (size - len(entries))
+        padded = np.frombuffer(codes.ljust(size * width, b"\0"), np.int32)
+        return np.concatenate([np.array(entries, np.int32).T.ravel(), padded])
+
+    def _decode(self, size: int, values: Tensor) -> Tensor:
+        """[size, hop + 1] int16: a frame's samples, and whether they are all finite."""
+        slots, positions, before, after, totals = values[: 5 * size].view(5, -1)
+        frames = Frames(
+            slots=slots,
+            positions=positions,
+            before=before,
+            after=after,
+            totals=totals,
+            state=self._state,
+        )
+        audio = self.codec.decode(values[5 * size :].view(size, -1), frames)
+        finite = audio.sum(dim=1, keepdim=True).abs() < torch.inf
+        pcm = (audio * 32768).round_().clamp_(-32768, 32767)
+        return torch.cat([pcm, finite], dim=1).to(torch.int16)

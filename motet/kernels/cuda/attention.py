@@ -1,0 +1,181 @@
+"""`Attention` in one kernel when every entry is decoding, and otherwise in two: write, attend."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from motet.kernels.cuda.attention_vector import LOG2_E, vector_attention
+from motet.kernels.cuda.launch import await_inputs, chip, launch, release_next
+from motet.kernels.cuda.pages import fetch_ahead, located
+from motet.kernels.cuda.rope import read_heads, read_turns, rotated
+from motet.kernels.reference.attention import Attention
+from motet.kernels.rows import Rows
+
+NO_WINDOW = 1 << 30
+SHORT_PAGE = 16
+
+
+@triton.jit(do_not_specialize=["slots", "positions", "table", "window"])
+def _attention(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    turning: tl.tuple,
+    table: tl.tensor,
+    strides: tl.tuple,
+    window: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAGE: tl.constexpr,
+    RATE: tl.constexpr,
+    WRITE: tl.constexpr,
+    QUERY: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program for each entry and KV head, whose GROUP query heads and RATE steps share the keys.
+
+    It attends to BK keys at a time, or with BK 0 only rotates. It may both WRITE and attend if
+    RATE is 1 and no other program needs this entry's key.
+    """
+    BD: tl.constexpr = max(16, triton.next_power_of_2(D))
+    BQ: tl.constexpr = triton.next_power_of_2(RATE * GROUP)
+    WIDTH: tl.constexpr = KV_HEADS * D
+    release_next(PDL)
+    entry, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    d = tl.arange(0, BD)[None, :]
+    keys = cache + head * D + d
+    slot, first = tl.load(slots + entry), tl.load(positions + entry) * RATE
+    where, stride = (slot, table, strides), strides[2]
+    if BK:
+        begin, end = tl.maximum(first - window + 1, 0), first if WRITE else first + RATE
+        j = begin + tl.arange(0, BK)
+        past = located(j, end, where, PAGE, WIDTH)
+        if PDL and table is not None:
+            fetch_ahead(cache, end, where, head, KV_HEADS, PAGE, WIDTH)
+    if QUERY:
+        i = tl.arange(0, BQ)
+        step, query_head, asks = i // GROUP, head * GROUP + i % GROUP, i < RATE * GROUP
+        query_turns = read_turns(first + step, asks, turning[0], turning[1], D, BD)
+    if WRITE:
+        t = tl.arange(0, triton.next_power_of_2(RATE))
+        key_turns = read_turns(first + t, t < RATE, turning[0], turning[2], D, BD)
+        at = located(first + t, first + RATE, where, PAGE, WIDTH)
+    await_inputs(PDL)
+
+    # Everything is asked for before anything is used, so that the waits overlap.
+    if QUERY:
+        query_parts = read_heads(qkv + (entry * RATE + step) * stride + query_head * D, asks, D, BD)
+    if WRITE:
+        heads = qkv + (entry * RATE + t) * stride + GROUP * WIDTH + head * D
+        inside = (t < RATE)[:, None] & (d < D)
+        new_v = tl.load(heads[:, None] + WIDTH + d, inside, 0.0)
+        key_parts = read_heads(heads, t < RATE, D, BD)
+    if BK:
+        k = tl.load(keys + past, (j < end)[:, None] & (d < D), 0.0)
+        v = tl.load(keys + past + PAGE * WIDTH, (j < end)[:, None] & (d < D), 0.0)
+        past = located(j + BK, end, where, PAGE, WIDTH)
+
+    if QUERY:
+        q = rotated(query_parts, query_turns, turning[3], D)
+        result = q.to(tl.float32)
+    if WRITE:
+        new_k = rotated(key_parts, key_turns, turning[3], D)
+        tl.store(keys + at, new_k, inside)
+        tl.store(keys + at + PAGE * WIDTH, new_v, inside)
+    if BK:
+        SCALE: tl.constexpr = D**-0.5 * LOG2_E
+        top = tl.full((BQ,), -1e30, tl.float32)
+        total, mixed = tl.zeros((BQ,), tl.float32), tl.zeros((BQ, BD), tl.float32)
+        if WRITE:  # the softmax starts from the entry's own key, which is still in registers
+            top = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1) * SCALE
+            total, mixed = total + 1, mixed + new_v.to(tl.float32)
+        for start in range(begin, end, BK):
+            j = start + tl.arange(0, BK)
+            stored = (j + BK < end)[:, None] & (d < D)
+            next_k = tl.load(keys + past, stored, 0.0)
+            next_v = tl.load(keys + past + PAGE * WIDTH, stored, 0.0)
+            past = located(j + 2 * BK, end, where, PAGE, WIDTH)
+            seen = (j < end)[None, :]
+            if RATE > 1:
+                distance = (first + step)[:, None] - j[None, :]
+                seen = (distance >= 0) & (distance < window)
+            scores = tl.where(seen, tl.dot(q, k.T, input_precision="ieee") * SCALE, -float("inf"))
+            higher = tl.maximum(top, tl.max(scores, 1))
+            fade, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
+            top, total = higher, total * fade + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+            k, v = next_k, next_v
+        result = mixed / total[:, None]
+    if QUERY:
+        rows = out + (entry * RATE + step) * GROUP * WIDTH + query_head * D
+        tl.store(rows[:, None] + d, result, asks[:, None] & (d < D))
+
+
+class TritonAttention(Attention):
+    def __call__(self, qkv: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+        out = qkv.new_empty(len(qkv), self.heads * self.head_dim)
+        at_once = rows.distinct and self.rate == 1
+        if not at_once:
+            self._launch(qkv, cache, rows, None, write=True)
+        if shape := self._vector_shape(len(qkv), cache, rows):
+            heads, parts, warps = shape
+            launch(
+                vector_attention,
+                (triton.cdiv(self.heads, heads), len(qkv)),
+                *(qkv, cache, out, *self._per_entry(qkv, cache, rows)),
+                *(*self._sizes(cache), at_once, heads, parts),
+                num_warps=warps,
+                num_stages=1,
+            )
+        else:
+            keys, warps = self._shape(len(rows.slots) * self.kv_heads, qkv.dtype)
+            self._launch(qkv, cache, rows, out, write=at_once, keys=keys, warps=warps)
+        return out
+
+    def _vector_shape(self, entries: int, cache: Tensor, rows: Rows) -> tuple[int, int, int] | None:
+        """Heads, parts and warps for `vector_attention`; None where tensor cores are quicker."""
+        in_a_warp = max(1, 256 // max(16, triton.next_power_of_2(self.head_dim)))
+        if self.window or self.rate > 1:
+            return None
+        if rows.table is None and cache.shape[2] <= SHORT_PAGE:
+            return in_a_warp, 1, 1
+        return (1, 8 * in_a_warp, 8) if entries * self.heads <= chip().processors / 2 else None
+
+    def _shape(self, programs: int, dtype: torch.dtype) -> tuple[int, int]:
+        """Keys at a time, and warps. Many small programs hide each other's waits."""
+        few = programs <= chip().processors and dtype != torch.float32
+        return (64, 4) if few else (16, 2)
+
+    def _launch(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: Rows,
+        out: Tensor | None,
+        *,
+        write: bool,
+        keys: int = 0,
+        warps: int = 1,
+    ) -> None:
+        launch(
+            _attention,
+            (len(rows.slots) * self.kv_heads,),
+            *(qkv, cache, out, *self._per_entry(qkv, cache, rows), self.window or NO_WINDOW),
+            *(*self._sizes(cache), self.rate, write, out is not None, keys),
+            num_warps=warps,
+            num_stages=1,
+        )
+
+    def _per_entry(self, qkv: Tensor, cache: Tensor, rows: Rows) -> tuple[object, ...]:
+        norm = (self.norm.query, self.norm.key, self.norm.eps) if self.norm else (None,) * 3
+        strides = (cache.stride(0), None if rows.table is None else rows.table.stride(0))
+        entries = rows.slots.contiguous(), rows.positions.contiguous()
+        return *entries, (self.rope, *norm), rows.table, (*strides, qkv.stride(0))
+
+    def _sizes(self, cache: Tensor) -> tuple[int, ...]:
+        return self.heads // self.kv_heads, self.kv_heads, self.head_dim, cache.shape[2]

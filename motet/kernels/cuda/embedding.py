@@ -1,0 +1,51 @@
+"""`Embedding` as one kernel, which reads all of a row's tables at once.
+
+It opens every step and every call of a codec, and is the barrier behind the batch's description.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from motet.kernels.cuda.launch import barrier, launch
+from motet.kernels.reference.embedding import Embedding
+
+BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["ids", "row_stride"])
+def _embed(
+    ids: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    starts: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    tables: tl.tensor,
+    TABLES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, c = tl.program_id(0), tl.arange(0, TABLES)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.load(starts + c, c < tables, 0).to(tl.int64)
+    barrier(PDL)
+    chosen = tl.load(ids + row * row_stride + c * column_stride, c < tables, -1)
+    where = table + (start + chosen)[:, None] * width + d[None, :]
+    found = tl.load(where, (chosen >= 0)[:, None] & (d < width)[None, :], 0.0)
+    tl.store(out + row * width + d, tl.sum(found.to(tl.float32), 0), d < width)
+
+
+class TritonEmbedding(Embedding):
+    def __call__(self, ids: Tensor) -> Tensor:
+        (rows, tables), width = ids.shape, self.table.shape[1]
+        out = self.table.new_empty(rows, width)
+        launch(
+            _embed,
+            (rows, triton.cdiv(width, BLOCK)),
+            *(ids, *ids.stride(), self.starts, self.table, out, width, tables),
+            TABLES=triton.next_power_of_2(tables),
+            BLOCK=BLOCK,
+        )
+        return out

@@ -1,0 +1,39 @@
+"""The kernels for CUDA. Importing this imports Triton."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Literal
+
+from motet.errors import StartupError
+from motet.kernels.cuda.attention import TritonAttention
+from motet.kernels.cuda.conv import TritonConv, TritonResidualUnit
+from motet.kernels.cuda.embedding import TritonEmbedding
+from motet.kernels.cuda.history import TritonDepthwiseConv
+from motet.kernels.cuda.launch import chip
+from motet.kernels.cuda.linear import Fp8Linear, TritonLinear
+from motet.kernels.cuda.sampler import TritonSampler
+from motet.kernels.suite import Kernels
+
+
+def fused(
+    quantize: Literal["none", "fp8"] = "none", attention: Literal["auto", "flash"] = "auto"
+) -> Kernels:
+    if quantize == "fp8" and 0 < chip().capability < 89:
+        raise StartupError("--quantize fp8 needs an Ada or Hopper GPU, or a later one.")
+    kernels = Kernels(
+        linear=Fp8Linear if quantize == "fp8" else TritonLinear,
+        embedding=TritonEmbedding,
+        attention=TritonAttention,
+        conv=TritonConv,
+        depthwise_conv=TritonDepthwiseConv,
+        residual_unit=TritonResidualUnit,
+        sampler=TritonSampler,
+        graphable=True,
+    )
+    if attention == "auto":
+        return kernels
+    if not find_spec("flash_attn"):
+        raise StartupError("--attention flash needs flash-attn: pip install 'motet[flash]'.")
+    from motet.kernels.cuda.attention_flash import PAGE_SIZE, FlashAttention
+
+    return replace(kernels, attention=FlashAttention, page_size=PAGE_SIZE)

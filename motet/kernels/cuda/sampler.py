@@ -1,0 +1,167 @@
+"""`Sampler` as one kernel, which sorts nothing, and makes its noise before the logits come."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from motet.kernels.cuda.launch import await_inputs, compiling_ahead, computed, launch, release_next
+from motet.kernels.reference import sampler
+from motet.kernels.reference.sampler import Draws, Sampler
+
+GREEDY_BELOW = tl.constexpr(sampler.GREEDY_BELOW)
+GOLDEN = tl.constexpr(sampler.GOLDEN % 2**64)
+MIX_1 = tl.constexpr(sampler.MIX_1 % 2**64)
+MIX_2 = tl.constexpr(sampler.MIX_2 % 2**64)
+
+
+@triton.jit
+def _mix(z: tl.tensor) -> tl.tensor:
+    z = (z ^ (z >> 30)) * MIX_1
+    return (z ^ (z >> 27)) * MIX_2
+
+
+@triton.jit
+def _ordered(scores: tl.tensor) -> tl.tensor:
+    """Unsigned integers that compare as the floats do."""
+    bits = tl.where(scores == 0, 0.0, scores).to(tl.uint32, bitcast=True)  # -0 ties with 0
+    return tl.where(scores < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
+
+
+@triton.jit
+def _floor(ranks: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor:
+    """The highest rank such that those at or above it weigh `enough`."""
+    floor, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
+    for _ in range(32):
+        weight = tl.sum(tl.where(ranks >= (floor | bit), weights, 0))
+        floor = tl.where(weight >= enough, floor | bit, floor)
+        bit >>= 1
+    return floor
+
+
+@triton.jit
+def _tally(count: tl.tensor, bid: tl.tensor, more: tl.tensor, other: tl.tensor) -> tl.tuple:
+    return count + more, tl.maximum(bid, other)
+
+
+@triton.jit
+def _wins(noisy: tl.tensor, scores: tl.tensor, floor: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Marks the highest `noisy` among the `top_k` scores that are at or above the rank `floor`.
+
+    If the highest of all has too many scores above its own, the winner is one of those. Noise
+    ignores rank, so their number shrinks by a factor of e or more a round, on average.
+    """
+    ranks = _ordered(scores)
+    bids = _ordered(noisy).to(tl.uint64) << 32 | ranks.to(tl.uint64)
+    best = tl.max(tl.where(ranks >= floor, bids, 0))
+    count = top_k
+    while count >= top_k:
+        above = ranks > best.to(tl.uint32)
+        count, better = tl.reduce((above.to(tl.int32), tl.where(above, bids, 0)), 0, _tally)
+        best = tl.where(count >= top_k, better, best)
+    return bids == best
+
+
+@triton.jit(
+    do_not_specialize=["out", "out_stride", "slots", "settings", "seeds", "steps", "channel"]
+)
+def _sample(
+    logits: tl.tensor,
+    logit_strides: tl.tuple,
+    seen: tl.tensor,
+    seen_strides: tl.tuple,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    steps: tl.tensor,
+    slot_strides: tl.tuple,
+    channel: tl.tensor,
+    table: tl.tensor,
+    embedded: tl.tensor,
+    WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    release_next(PDL)
+    row, column = tl.program_id(0), tl.program_id(1)
+    ids = tl.arange(0, triton.next_power_of_2(VOCAB))
+    slot = tl.load(slots + row)
+    settings += slot * slot_strides[0]
+    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    top_k = tl.where(top_k > 0, tl.minimum(top_k, VOCAB), VOCAB).to(tl.int32)
+    seed = tl.load(seeds + slot * slot_strides[1]).to(tl.uint64)
+    step = tl.load(steps + slot * slot_strides[2]).to(tl.uint64)
+    key = _mix(_mix(seed) + (step + 1) * GOLDEN)
+    counters = ((channel + column).to(tl.uint64) << 32) + ids.to(tl.uint64)
+    bits = (_mix(key + counters * GOLDEN) >> 41).to(tl.int32)
+    noise = computed(-tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23)), PDL)
+    await_inputs(PDL)
+
+    logits += row * logit_strides[0] + column * logit_strides[1]
+    scores = tl.load(logits + ids, ids < VOCAB, -float("inf"))
+    if seen is not None:
+        marks = tl.load(
+            seen + slot * seen_strides[0] + column * seen_strides[1] + ids, ids < VOCAB, 0
+        )
+        penalty = tl.load(settings + 3)
+        penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
+        scores = tl.where(marks != 0, penalised, scores)
+
+    floor, noisy = tl.full((), 0, tl.uint32), scores
+    if temperature > GREEDY_BELOW:
+        scores = tl.div_rn(scores, temperature)
+        noisy = scores + noise
+        if top_p < 1:
+            ranks = _ordered(scores)
+            kept = ranks >= _floor(ranks, 1, top_k)
+            chances = tl.where(kept, tl.exp(scores - tl.max(scores)), 0.0)
+            floor = _floor(ranks, chances, top_p * tl.sum(chances))
+    chosen = tl.min(tl.where(_wins(noisy, scores, floor, top_k), ids, VOCAB - 1))
+
+    tl.store(out + row * out_stride + column, chosen)
+    if table is not None:
+        d = tl.arange(0, triton.next_power_of_2(WIDTH))
+        found = tl.load(table + chosen * WIDTH + d, d < WIDTH)
+        tl.store(embedded + row * WIDTH + d, found, d < WIDTH)
+
+
+class TritonSampler(Sampler):
+    def __call__(
+        self, logits: Tensor, draws: Draws, channel: int, seen: Tensor | None = None
+    ) -> Tensor:
+        out = logits.new_empty(logits.shape[:2], dtype=torch.int32)
+        self._launch(logits, draws, channel, seen, out, None, None)
+        return out
+
+    def and_embed(
+        self, logits: Tensor, draws: Draws, channel: int, out: Tensor, table: Tensor
+    ) -> Tensor:
+        embedded = table.new_empty(len(logits), table.shape[1])
+        self._launch(logits[:, None], draws, channel, None, out, table, embedded)
+        return embedded
+
+    def _launch(
+        self,
+        logits: Tensor,
+        draws: Draws,
+        channel: int,
+        seen: Tensor | None,
+        out: Tensor,
+        table: Tensor | None,
+        embedded: Tensor | None,
+    ) -> None:
+        if compiling_ahead():
+            out.zero_()  # callers index with it, so it must not be junk
+        by_slot = (draws.settings, draws.seeds, draws.steps)
+        launch(
+            _sample,
+            logits.shape[:2],
+            *(logits, logits.stride()[:2], seen, None if seen is None else seen.stride()[:2]),
+            *(out, out.stride(0), draws.slots.contiguous(), *by_slot),
+            *(tuple(field.stride(0) for field in by_slot), channel, table, embedded),
+            WIDTH=0 if table is None else table.shape[1],
+            VOCAB=logits.shape[2],
+            num_warps=8,
+        )

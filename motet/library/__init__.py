@@ -1,0 +1,1 @@
+"""motet as a Python library: speech from a model with no server."""

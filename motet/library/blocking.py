@@ -1,0 +1,98 @@
+"""motet as a library for plain scripts: `AsyncSynthesizer`, on an event loop of its own."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, BinaryIO, Self, TypeVar
+
+from motet.engine.settings import DEFAULT_MODEL
+from motet.errors import MotetError
+from motet.library.asynchronous import AsyncSynthesizer, Report, Speech
+
+T = TypeVar("T")
+
+
+class Synthesizer:
+    """One model, loaded at once. Threads may share it, and their calls are batched.
+
+    `settings` are the engine's flags of `motet serve`, and `options` the fields of a request.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        voices_dir: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._inner = AsyncSynthesizer(model, voices_dir=voices_dir, **settings)
+        self._loop = asyncio.new_event_loop()
+        stop = asyncio.Event()
+        self._thread = threading.Thread(
+            target=_serve, args=(self._loop, self._inner, stop), name="motet", daemon=True
+        )
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stop.set)
+        try:
+            self._run(self._inner.start)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Unload the model."""
+        self._stop()
+        self._thread.join()
+
+    def voices(self) -> list[str]:
+        return self._run(self._inner.voices)
+
+    def say(self, text: str, **options: Any) -> Speech:
+        """All of the speech at once."""
+        return self._run(lambda: self._inner.say(text, **options))
+
+    def stream(self, text: str, **options: Any) -> Generator[bytes]:
+        """The speech as it is made. Leaving the loop stops the work."""
+        chunks = self._inner.stream(text, **options)
+        while chunk := self._run(lambda: anext(chunks, b"")):
+            yield chunk  # if this is abandoned, the loop closes `chunks` as it is dropped
+
+    def save(
+        self,
+        text: str,
+        file: str | os.PathLike[str] | BinaryIO,
+        *,
+        progress: Callable[[float], None] | None = None,
+        **options: Any,
+    ) -> Report:
+        """Write a text of any length, in bounded memory. `progress` is told the fraction done.
+
+        A path's extension gives the format, and the file appears only once it is complete.
+        """
+        return self._run(lambda: self._inner.save(text, file, progress=progress, **options))
+
+    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def call() -> T:
+            return await work()
+
+        if not self._stop.alive:
+            raise MotetError("The synthesizer has been closed.")
+        future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+
+def _serve(loop: asyncio.AbstractEventLoop, inner: AsyncSynthesizer, stop: asyncio.Event) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(stop.wait())
+        runner.run(inner.close())

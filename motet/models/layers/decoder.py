@@ -1,0 +1,110 @@
+"""The Qwen3 decoder: every family's backbone, Qwen's code predictor and its codec's transformer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from motet.kernels.reference.attention import HeadNorm, rope_table
+from motet.kernels.rows import Rows
+from motet.models.checkpoint import Weights
+from motet.models.placement import Placement
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    theta: float
+    positions: int
+    window: int | None = None
+    head_norms: bool = True
+    layer_scales: bool = False
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], positions: int) -> Self:
+        theta = (config.get("rope_parameters") or {}).get("rope_theta") or config.get("rope_theta")
+        heads = config["num_attention_heads"]
+        return cls(
+            hidden=config["hidden_size"],
+            mlp=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            kv_heads=config["num_key_value_heads"],
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            eps=config["rms_norm_eps"],
+            theta=theta or 1e6,
+            positions=positions,
+        )
+
+    def page_shape(self, positions: int) -> tuple[int, ...]:
+        """One layer's keys and values for so many positions."""
+        return 2, positions, self.kv_heads, self.head_dim
+
+
+class Layer:
+    """Five operations. Norm weights and layer scales are folded into the matrices beside them."""
+
+    def __init__(self, c: DecoderConfig, w: Weights, rope: Tensor, on: Placement) -> None:
+        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        sizes = {"q": q, "k": kv, "v": kv}
+        qkv = [w.take(f"self_attn.{n}_proj.weight", size, c.hidden) for n, size in sizes.items()]
+        out = w.take("self_attn.o_proj.weight", c.hidden, q)
+        gate_up = [w.take(f"mlp.{n}_proj.weight", c.mlp, c.hidden) for n in ("gate", "up")]
+        down = w.take("mlp.down_proj.weight", c.hidden, c.mlp)
+        if c.layer_scales:
+            out = out * w.take("self_attn_layer_scale.scale", c.hidden)[:, None]
+            down = down * w.take("mlp_layer_scale.scale", c.hidden)[:, None]
+        norm = None
+        if c.head_norms:
+            query, key = (w.take(f"self_attn.{n}_norm.weight", c.head_dim) for n in "qk")
+            norm = HeadNorm(query, key, c.eps)
+
+        first = w.take("input_layernorm.weight", c.hidden)
+        second = w.take("post_attention_layernorm.weight", c.hidden)
+        self.qkv = on.linear(torch.cat(qkv), norm=first, rms_eps=c.eps)
+        self.attend = on.kernels.attention(c.heads, c.kv_heads, rope, norm=norm, window=c.window)
+        self.out = on.linear(out)
+        self.gate_up = on.linear(
+            torch.cat(gate_up), norm=second, rms_eps=c.eps, activation="swiglu"
+        )
+        self.down = on.linear(down)
+
+    def __call__(self, x: Tensor, rows: Rows, cache: Tensor, qkv: Tensor | None = None) -> Tensor:
+        x = self.out(self.attend(self.qkv(x) if qkv is None else qkv, cache, rows), residual=x)
+        return self.down(self.gate_up(x), residual=x)
+
+
+class Decoder:
+    """The layers under `layers.{i}`. The final norm is apart, since few rows need it."""
+
+    def __init__(self, config: DecoderConfig, weights: Weights, on: Placement) -> None:
+        self.config = config
+        self.rope = rope_table(config.positions, config.head_dim, config.theta, on.device)
+        self.layers = [
+            Layer(config, weights.under(f"layers.{i}"), self.rope, on) for i in range(config.layers)
+        ]
+        chain = [part for n in self.layers for part in (n.qkv, n.out, n.gate_up, n.down)]
+        for linear, following in pairwise(chain):
+            linear.following = following
+        self.norm_weight = weights.take("norm.weight", config.hidden, dtype=on.dtype)
+
+    def __call__(
+        self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None = None
+    ) -> Tensor:
+        """`qkv` is the first layer's projection of `x`, if the caller has it."""
+        for layer, pages in zip(self.layers, cache, strict=True):
+            x, qkv = layer(x, rows, pages, qkv), None
+        return x
+
+    def norm(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[1:], self.norm_weight, self.config.eps)

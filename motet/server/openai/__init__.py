@@ -1,0 +1,1 @@
+"""OpenAI's protocols: speech, voices, models and Realtime."""

@@ -1,0 +1,100 @@
+"""The one model that a server holds, and what it can do."""
+
+import time
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict
+
+from motet.server.errors import documented
+from motet.server.state import service_of
+
+router = APIRouter(tags=["Models"], responses=documented(403, 503))
+
+_STARTED = int(time.time())
+
+
+class Defaults(BaseModel):
+    """What a request gets for the fields that it leaves out."""
+
+    voice: str | None
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    """The hub name, or the last part of the folder's path."""
+    object: Literal["model"] = "model"
+    created: int = _STARTED
+    """When the server started."""
+    owned_by: str = "motet"
+    family: str
+    task_type: str | None
+    """Which kind of Qwen checkpoint it is."""
+    sample_rate: int
+    """The model's own rate."""
+    channels: int = 1
+    languages: list[str]
+    supports: list[str]
+    """The model-dependent request fields that it honours."""
+    defaults: Defaults
+
+
+class Models(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class ModelName(BaseModel):
+    id: str
+    name: str
+
+
+class ModelNames(BaseModel):
+    models: list[ModelName]
+
+
+@router.get("/v1/models", responses=documented(401))
+async def list_models(request: Request) -> Models:
+    """The loaded model."""
+    return Models(data=[await _describe(request)])
+
+
+@router.get("/v1/models/{id:path}", responses=documented(401))
+async def get_model(id: str, request: Request) -> Model:
+    """The loaded model, whatever the id: stock clients ask for OpenAI's names."""
+    return await _describe(request)
+
+
+@router.get("/v1/audio/models")
+async def list_model_names(request: Request) -> ModelNames:
+    """The list that Open WebUI reads. It needs no key."""
+    name = (await _describe(request)).id
+    return ModelNames(models=[ModelName(id=name, name=name)])
+
+
+async def _describe(request: Request) -> Model:
+    service = service_of(request)
+    service.check_open()
+    card = service.speaker.card
+    draw = card.sampling.main
+    return Model(
+        id=service.engine.name,
+        family=card.family,
+        task_type=card.task_type,
+        sample_rate=card.sample_rate,
+        languages=sorted(card.languages),
+        supports=sorted(card.supports),
+        defaults=Defaults(
+            voice=await service.speaker.voices.default(),
+            temperature=draw.temperature,
+            top_k=draw.top_k,
+            top_p=draw.top_p,
+            repetition_penalty=draw.repetition_penalty,
+        ),
+    )

@@ -1,0 +1,131 @@
+"""`/v1/realtime`: the part of OpenAI's Realtime protocol that clients use to read text aloud."""
+
+from typing import Any
+
+from fastapi import APIRouter, WebSocket
+
+from motet.errors import RequestError
+from motet.server.errors import describe
+from motet.server.openai import realtime_schema as schema
+from motet.server.openai.realtime_response import Response, event, new_id
+from motet.server.sockets.session import Session, unknown_event
+from motet.speech.request import Options
+from motet.speech.resolved import Plan
+
+_EVENTS = "session.update, response.create, response.cancel, conversation.item.create"
+
+
+class RealtimeSession(Session[Response]):
+    AT_ONCE = 2  # one that is heard, and the next
+
+    def __init__(self, websocket: WebSocket) -> None:
+        super().__init__(websocket)
+        self._settings = schema.Settings()
+        self._plan: Plan | None = None
+        """The latest: while the options stay the same, so does the voice, and no clip is read."""
+        self._planned: Options | None = None
+        self._held = ""
+        """The text of the items that no response has spoken."""
+
+    async def begin(self) -> bool:
+        self._post_session("session.created")
+        return True
+
+    async def handle(self, message: dict[str, Any]) -> None:
+        match message.get("type"):
+            case "session.update":
+                await self._update(schema.SessionUpdate.parse(message))
+            case "response.create":
+                fields = schema.ResponseCreate.parse(message).response
+                await self._respond(fields or schema.ResponseFields())
+            case "conversation.item.create":
+                self._hold(schema.ItemCreate.parse(message).item)
+            case "response.cancel":
+                self._stop(schema.ResponseCancel.parse(message).response_id)
+            case other:
+                raise unknown_event(other, _EVENTS)
+
+    def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
+        id = message.get("event_id")
+        fields = {**describe(error).model_dump(), "event_id": id if isinstance(id, str) else None}
+        self.line.post(event("error", error=fields))
+
+    async def _update(self, update: schema.SessionUpdate) -> None:
+        settings = self._settings.merged(update.session, "session")
+        try:
+            options = settings.options()
+            self._plan, self._planned = await self.service.speaker.plan(options), options
+        except RequestError as error:
+            if error.code != "voice_required":  # Pipecat names its voice only in each response
+                raise settings.locate(error, "session") from None
+            self._plan = None
+        self._settings = settings.without_unknown(options)
+        self._post_session("session.updated")
+
+    def _hold(self, item: schema.Item) -> None:
+        text = _text_of([item], "item")
+        held = f"{self._held}\n{text}" if self._held else text
+        self.check_length(len(held), "item")
+        self._held = held
+        described = {
+            "id": item.id or new_id("item"),
+            "object": "realtime.item",
+            "type": "message",
+            "role": "user",
+            "status": "completed",
+            "content": [{"type": "input_text", "text": part} for part in item.texts],
+        }
+        self.line.post(event("conversation.item.added", item=described))
+        self.line.post(event("conversation.item.done", item=described))
+
+    async def _respond(self, fields: schema.ResponseFields) -> None:
+        fields.check_metadata()
+        if fields.input is None and self._held:
+            text, still_held = self._held, ""
+        else:
+            text, still_held = _text_of(fields.input or [], "response.input"), self._held
+        self.check_length(len(text) + len(still_held), "response.input")
+        settings = self._settings.merged(fields, "response")
+        try:
+            options = settings.options()
+            if not self._plan or self._planned != options:
+                self._plan, self._planned = await self.service.speaker.plan(options), options
+        except RequestError as error:
+            raise settings.locate(error, "response") from None
+        self.check_room()
+        self._held = still_held
+        record = self.service.record("realtime", f"{self.id}.{self.started}")
+        utterance = self.service.speaker.speak(self._plan, text)
+        self.start(Response(self.line, record, self._plan, utterance, text, fields.metadata))
+
+    def _stop(self, id: str | None) -> None:
+        responses = [response for response in self.open if id in (None, response.id)]
+        if not responses:
+            raise RequestError("response_cancel_not_active", "There is no such response to cancel.")
+        self.cancel(*responses)
+
+    def _post_session(self, type: str) -> None:
+        session = {
+            "id": self.id,
+            "object": "realtime.session",
+            "type": "realtime",
+            "model": self.service.engine.name,
+            **self._settings.describe(),
+        }
+        self.line.post(event(type, session=session))
+
+
+def _text_of(items: list[schema.Item], param: str) -> str:
+    text = "\n".join(text for item in items for text in item.texts)
+    if not text.strip():
+        message = "There is no text to speak. Give a user message with 'input_text' content."
+        raise RequestError("missing_parameter", message, param)
+    return text
+
+
+router = APIRouter()
+
+
+@router.websocket("/v1/realtime")
+async def realtime_socket(websocket: WebSocket) -> None:
+    await RealtimeSession(websocket).serve()

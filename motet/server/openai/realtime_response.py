@@ -1,0 +1,133 @@
+"""One Realtime response, as the events that its client receives."""
+
+import base64
+import random
+from typing import Any
+
+from motet.audio.encoder import Encoder
+from motet.errors import RequestError
+from motet.server.errors import describe
+from motet.server.request_metrics import Record
+from motet.server.sockets.channel import Line, pieces
+from motet.speech.resolved import Plan
+from motet.speech.utterance import Utterance
+
+
+class Response:
+    """It is announced when made, and ends with exactly one `response.done`."""
+
+    def __init__(
+        self,
+        line: Line,
+        record: Record,
+        plan: Plan,
+        utterance: Utterance,
+        text: str,
+        metadata: dict[str, Any] | None,
+    ) -> None:
+        self.id = new_id("resp")
+        self._line = line
+        self._record = record
+        self._utterance = utterance
+        self._text = text
+        self._metadata = metadata
+        self._item_id: str | None = None  # from the first audio on
+        options = plan.options
+        self._encoder = Encoder(
+            options.response_format, plan.card.sample_rate, options.rate, options.speed
+        )
+        record.voice, record.characters, record.utterance = plan.voice, len(text), utterance
+        self._post_response("response.created", status="in_progress", output=[])
+
+    @property
+    def unspoken(self) -> int:
+        return len(self._text)
+
+    async def run(self) -> None:
+        pcm = (event async for event in self._utterance if isinstance(event, bytes))
+        sent_seconds = 0.0
+        try:
+            async for audio in self._encoder.stream(pcm):
+                await self._line.drained()
+                if not self._item_id:
+                    self._open_item()
+                for piece in pieces(audio):
+                    self._post_part("response.output_audio.delta", delta=base64.b64encode(piece))
+                self._record.audio(self._encoder.seconds - sent_seconds)
+                sent_seconds = self._encoder.seconds
+        except RequestError as error:
+            self.fail(error)
+            return
+        self._record.end(self._utterance.finish_reason)
+        if self._utterance.finish_reason == "length":
+            self._finish("incomplete", reason="max_output_tokens")
+        else:  # a guard's stop too: on any other status, clients throw the whole text away
+            self._finish("completed")
+
+    def fail(self, error: RequestError) -> None:
+        self._record.fail(error)
+        self._finish("failed", error=describe(error).model_dump(exclude={"param"}))
+
+    def cancel(self) -> None:
+        self._record.end("cancelled")
+        self._finish("cancelled", reason="client_cancelled")
+
+    def _open_item(self) -> None:
+        self._item_id = new_id("item")
+        self._post_item("response.output_item.added", self._item("in_progress", []))
+        self._post_part("response.content_part.added", part={"type": "audio", "transcript": ""})
+        self._post_part("response.output_audio_transcript.delta", delta=self._text)
+
+    def _close_item(self, status: str) -> dict[str, Any]:
+        text = self._text
+        item = self._item(status, [{"type": "output_audio", "transcript": text}])
+        self._post_part("response.output_audio.done")
+        self._post_part("response.output_audio_transcript.done", transcript=text)
+        self._post_part("response.content_part.done", part={"type": "audio", "transcript": text})
+        self._post_item("response.output_item.done", item)
+        return item
+
+    def _finish(self, status: str, **details: object) -> None:
+        utterance = self._utterance
+        utterance.cancel()
+        item_status = "completed" if status == "completed" else "incomplete"
+        self._post_response(
+            "response.done",
+            status=status,
+            status_details={"type": status, **details} if details else None,
+            output=[self._close_item(item_status)] if self._item_id else [],
+            usage={
+                "input_tokens": utterance.input_tokens,
+                "output_tokens": utterance.output_tokens,
+                "total_tokens": utterance.input_tokens + utterance.output_tokens,
+            },
+        )
+
+    def _item(self, status: str, content: list[dict[str, str]]) -> dict[str, Any]:
+        return {
+            "id": self._item_id,
+            "object": "realtime.item",
+            "type": "message",
+            "role": "assistant",
+            "status": status,
+            "content": content,
+        }
+
+    def _post_response(self, type: str, **fields: object) -> None:
+        known = {"id": self.id, "object": "realtime.response", "metadata": self._metadata}
+        self._line.post(event(type, response=known | fields))
+
+    def _post_item(self, type: str, item: dict[str, Any]) -> None:
+        self._line.post(event(type, response_id=self.id, output_index=0, item=item))
+
+    def _post_part(self, type: str, **fields: object) -> None:
+        place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
+        self._line.post(event(type, response_id=self.id, **place, **fields))
+
+
+def event(type: str, **fields: object) -> dict[str, object]:
+    return {"type": type, "event_id": new_id("event"), **fields}
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{random.getrandbits(96):024x}"

@@ -1,0 +1,130 @@
+"""Stored voices and presets: list, get, create and delete."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from motet.errors import RequestError, explain
+from motet.server.bodies import read_form
+from motet.server.errors import documented, error_response
+from motet.server.state import service_of
+from motet.voices.catalog import Voices
+
+
+class VoiceForm(BaseModel):
+    """Exactly one of `audio_sample`, `prompt` and `preset` is given."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    name: str
+    """Becomes the id, in lower case: 1 to 64 of `A-Za-z0-9._-`, from a letter or digit on."""
+    audio_sample: bytes | None = Field(None, strict=True)
+    """A file to clone: wav, flac, mp3, ogg, m4a or webm, 1 to 30 s and up to 10 MiB."""
+    prompt: str | None = None
+    """On VoiceDesign: the voice's description."""
+    preset: str | None = None
+    """The preset that this name becomes an alias of."""
+    ref_text: str | None = None
+    """The clip's transcript."""
+    speaker_description: str | None = None
+    """A note, stored and shown."""
+    consent: str | None = None
+    """Stored, and not verified."""
+    type: str | None = None
+    """If given, it must match the source."""
+
+
+class Voice(BaseModel):
+    id: str
+    object: Literal["audio.voice"]
+    name: str
+    type: Literal["audio_sample", "prompt", "alias", "preset"]
+    created_at: int
+    duration: float | None = Field(description="Of the clip, in seconds.")
+    ref_text: str | None
+    speaker_description: str | None
+
+
+class VoiceList(BaseModel):
+    object: Literal["list"] = "list"
+    voices: list[Voice]
+
+
+class Deleted(BaseModel):
+    id: str
+    object: Literal["audio.voice.deleted"] = "audio.voice.deleted"
+    deleted: Literal[True] = True
+    success: Literal[True] = True
+
+
+class _VoiceRoute(APIRoute):
+    """A voice that the path names, and that is not there, is a 404. In a body it is a 400."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except RequestError as error:
+                if error.code != "voice_not_found" or not request.path_params:
+                    raise
+                return error_response(error, 404)
+
+        return handler
+
+
+router = APIRouter(
+    prefix="/v1/audio/voices",
+    tags=["Voices"],
+    responses=documented(401, 403, 503),
+    route_class=_VoiceRoute,
+)
+
+
+@router.get("")
+async def list_voices(request: Request) -> VoiceList:
+    """Those that the loaded model can use, sorted by id. Without the key, only the presets."""
+    voices = await _voices(request).list(stored=request.state.trusted)
+    return VoiceList(voices=[Voice.model_validate(voice.describe()) for voice in voices])
+
+
+@router.post(
+    "",
+    responses=documented(400, 409, 413),
+    openapi_extra={
+        "requestBody": {
+            "required": True,
+            "content": {"multipart/form-data": {"schema": VoiceForm.model_json_schema()}},
+        }
+    },
+)
+async def create_voice(request: Request) -> Voice:
+    """Store a clip, a description or an alias. An existing name is replaced atomically."""
+    voices = _voices(request)
+    try:
+        form = VoiceForm.model_validate(await read_form(request))
+    except ValidationError as error:
+        raise explain(error) from None
+    return Voice.model_validate((await voices.add(**dict(form))).describe())
+
+
+@router.get("/{id}", responses=documented(404))
+async def get_voice(id: str, request: Request) -> Voice:
+    """Its audio is never returned."""
+    return Voice.model_validate((await _voices(request).get(id)).describe())
+
+
+@router.delete("/{id}", responses=documented(404, 409))
+async def delete_voice(id: str, request: Request) -> Deleted:
+    """Requests that have begun keep the voice."""
+    return Deleted(id=await _voices(request).delete(id))
+
+
+def _voices(request: Request) -> Voices:
+    service = service_of(request)
+    service.check_open()
+    return service.speaker.voices

@@ -1,0 +1,52 @@
+"""Probes and metrics. None needs the key."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from starlette.responses import PlainTextResponse
+
+from motet.server.errors import documented
+from motet.server.state import Status, service_of
+
+router = APIRouter(tags=["Operations"], responses=documented(403))
+
+
+class Health(BaseModel):
+    status: Status
+
+
+_FAILING: dict[int | str, dict[str, Any]] = {503: {"model": Health, "description": "It is not."}}
+
+
+@router.head("/health", include_in_schema=False)
+@router.head("/ready", include_in_schema=False)
+@router.get("/health", responses=_FAILING)
+@router.get("/ready", responses=_FAILING)
+async def ready(request: Request, response: Response) -> Health:
+    """Whether warm-up has produced audio and new work is taken. A full queue is still ready."""
+    status = service_of(request).status
+    return _probe(status, status == "ready", response)
+
+
+@router.head("/live", include_in_schema=False)
+@router.get("/live", responses=_FAILING)
+async def live(request: Request, response: Response) -> Health:
+    """Whether the engine is alive and making steps. It is, while it loads."""
+    status = service_of(request).status
+    return _probe(status, status != "failed", response)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """Prometheus text."""
+    text = generate_latest(service_of(request).metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def _probe(status: Status, passes: bool, response: Response) -> Health:
+    if not passes:
+        response.status_code = 503
+        response.headers["retry-after"] = "1"
+    return Health(status=status)

@@ -1,0 +1,71 @@
+"""What all transports share: the speaker, the metrics, and the work that a drain waits for."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from starlette.requests import HTTPConnection
+
+from motet.errors import RequestError
+from motet.server.metrics import Metrics, Transport
+from motet.server.request_metrics import Record
+from motet.speech.service import Speaker
+
+Status: TypeAlias = Literal["ready", "loading", "draining", "failed"]
+
+_REFUSALS = {
+    "loading": ("not_ready", "The model is still loading. Try again shortly."),
+    "failed": ("not_ready", "The engine has stopped."),
+    "draining": ("shutting_down", "The server is shutting down."),
+}
+
+
+class Service:
+    def __init__(self, speaker: Speaker) -> None:
+        self.speaker = speaker
+        self.engine = speaker.engine
+        self.draining = asyncio.Event()
+        self.metrics = metrics = Metrics()
+        self._records: set[Record] = set()
+        self._sockets = 0
+        speaker.clips.on_lookup = lambda result: metrics.voice_cache[result].inc()
+        metrics.gauge("ready", "1 while new work is taken.", lambda: self.status == "ready")
+        metrics.gauge("requests_open", "Requests not yet ended.", lambda: len(self._records))
+        metrics.gauge("sockets_open", "WebSockets.", lambda: self._sockets)
+        metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
+
+    @property
+    def status(self) -> Status:
+        if self.engine.state == "failed":
+            return "failed"
+        if self.draining.is_set() or self.engine.state == "closed":
+            return "draining"
+        return self.engine.state
+
+    @property
+    def idle(self) -> bool:
+        return not self._records and not self._sockets
+
+    def check_open(self) -> None:
+        """Raise the 503 of a server that takes no new work."""
+        if (status := self.status) != "ready":
+            raise RequestError(*_REFUSALS[status])
+
+    def record(self, transport: Transport, id: str, paced: bool = True) -> Record:
+        record = Record(self.metrics, transport, id, paced, self._records.remove)
+        self._records.add(record)
+        return record
+
+    @contextlib.contextmanager
+    def socket(self) -> Iterator[None]:
+        self._sockets += 1
+        try:
+            yield
+        finally:
+            self._sockets -= 1
+
+
+def service_of(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service

@@ -1,0 +1,1 @@
+"""motet's own WebSocket protocol, which takes text piece by piece."""

@@ -1,0 +1,159 @@
+"""`/v1/audio/speech/stream`: text in piece by piece, audio out in binary frames."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, WebSocket
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette import status
+
+from motet.errors import RequestError, explain, invalid
+from motet.server.sockets.session import Session, unknown_event
+from motet.server.stream.turn import Config, Turn, error_event
+from motet.speech.request import Options
+from motet.text.splitter import Granularity
+
+CONFIG_SECONDS = 10.0
+"""How long the first message may take."""
+MAX_COMMITS = 1024
+"""Unanswered ones on a socket."""
+
+_EVENTS = "session.config, input.text, input.commit, input.done, input.cancel, session.close"
+_HEADERLESS = ("pcm", "mulaw", "alaw")
+
+
+class _Delivery(BaseModel):
+    """The fields that only this socket has."""
+
+    model_config = ConfigDict(strict=True)
+
+    stream_audio: bool | None = None
+    split_granularity: Granularity | None = None
+
+
+class StreamSession(Session[Turn]):
+    AT_ONCE = 1
+
+    _config: Config
+    _writing: Turn | None = None
+    """The utterance that has not had its `input.done`."""
+    _closing = False
+
+    async def begin(self) -> bool:
+        try:
+            await self._configure(await self._first_message())
+        except RequestError as error:
+            self.line.post(error_event(error, None))
+            self.line.close(status.WS_1008_POLICY_VIOLATION, "No valid session.config.")
+            return False
+        return True
+
+    async def handle(self, message: dict[str, Any]) -> None:
+        match message.get("type"):
+            case "input.cancel":
+                self.cancel(*self.open)
+                self._writing = None
+                self.line.post({"type": "audio.cancelled", "next_utterance_index": self.started})
+            case _ if self._closing:
+                raise RequestError("invalid_state", "Only input.cancel may follow session.close.")
+            case "session.config":
+                await self._configure(message)
+            case "input.text":
+                self._write(message.get("text"))
+            case "input.commit":
+                self._commit()
+            case "input.done":
+                self._turn().end()
+                self._writing = None
+            case "session.close":
+                if self._writing in self.open:
+                    self.cancel(self._writing)
+                self._writing, self._closing = None, True
+                self.spawn(self.close_when_done(status.WS_1000_NORMAL_CLOSURE))
+            case other:
+                raise unknown_event(other, _EVENTS)
+
+    def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
+        self.line.post(error_event(error, self._writing.index if self._writing else None))
+
+    async def _first_message(self) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(CONFIG_SECONDS):
+                message = await self.line.next_message()
+        except TimeoutError:
+            message = {}
+        if message.get("type") != "session.config":
+            problem = f"The first message must be session.config, within {CONFIG_SECONDS:.0f} s."
+            raise RequestError("invalid_state", problem)
+        return message
+
+    async def _configure(self, message: dict[str, Any]) -> None:
+        if self._writing:
+            problem = "An utterance is open. Send input.done or input.cancel before session.config."
+            raise RequestError("invalid_state", problem)
+        fields = _config_fields(message)
+        try:
+            own = _Delivery(**{name: fields.pop(name, None) for name in _Delivery.model_fields})
+        except ValidationError as error:
+            raise explain(error) from None
+        options = Options.parse(fields)
+        plan = await self.service.speaker.plan(options)
+        granularity = plan.granularity(own.split_granularity)
+        streamed = own.stream_audio
+        if streamed is None:
+            streamed = options.response_format in _HEADERLESS
+        self._config = Config(self.id, plan, granularity, streamed)
+        self.line.post(
+            {
+                "type": "session.configured",
+                "session_id": self.id,
+                "response_format": options.response_format,
+                "sample_rate": options.rate,
+                "channels": options.channels,
+                "stream_audio": streamed,
+                "split_granularity": granularity,
+                "ignored_fields": plan.ignored,
+            }
+        )
+
+    def _write(self, text: object) -> None:
+        if text is None:
+            raise RequestError("missing_parameter", "'text' is required.", "text")
+        if not isinstance(text, str):
+            raise invalid("text", "it should be a string")
+        if text:
+            self.check_length(len(text), "text")
+            self._turn().write(text)
+
+    def _commit(self) -> None:
+        if sum(turn.commits_waiting for turn in self.open) >= MAX_COMMITS:
+            raise RequestError("overloaded", f"This socket has {MAX_COMMITS:,} commits waiting.")
+        self._turn().commit()
+
+    def _turn(self) -> Turn:
+        if not self._writing:
+            self.check_room()
+            self._writing = Turn(self.service, self.line, self._config, self.started)
+            self.start(self._writing)
+        return self._writing
+
+
+def _config_fields(message: dict[str, Any]) -> dict[str, Any]:
+    """They stand flat in the message, or under `session`."""
+    fields = {name: value for name, value in message.items() if value is not None}
+    nested = fields.pop("session", {})
+    if not isinstance(nested, dict):
+        raise invalid("session", "it should be an object")
+    del fields["type"]
+    for name, value in nested.items():
+        if value is not None and fields.setdefault(name, value) != value:
+            raise invalid(name, "'session' gives it a second, different value")
+    return fields
+
+
+router = APIRouter()
+
+
+@router.websocket("/v1/audio/speech/stream")
+async def stream_socket(websocket: WebSocket) -> None:
+    await StreamSession(websocket).serve()

@@ -1,0 +1,203 @@
+"""The one validator of requests, whichever transport they come by. It knows no model."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from motet.audio.formats import SAMPLE_RATES, Format, check_rate, default_rate
+from motet.errors import RequestError, explain, invalid
+from motet.voices.store import MAX_NOTE
+
+MAX_INPUT = 20_000
+
+_ALIASES = {"speaker": "voice", "instruct": "instructions", "token_count": "duration_tokens"}
+_CLIP_KEYS = ("audio_path", "audio", "ref_audio", "data")
+# To drop one of these would change the result, so they are refused and not ignored.
+_REFUSED = frozenset(
+    {
+        "speaker_embedding",
+        "ref_audio_2",
+        "vq_codes",
+        "stage_params",
+        "ambient_sound",
+        "duration_seconds",
+    }
+)
+_REFUSED_WHEN_TRUE = frozenset({"word_timestamps", "ignore_eos", "ssml"})
+_AGENTS_SDK_PROMPT = "You will receive partial sentences."
+
+_Temperature = Annotated[float, Field(ge=0, le=2)]
+_TopK = Annotated[int, Field(ge=-1)]
+_TopP = Annotated[float, Field(gt=0, le=1)]
+_Count = Annotated[int, Field(ge=1)]
+_Note = Annotated[str, Field(max_length=MAX_NOTE)]
+
+
+class Options(BaseModel):
+    """How a text is spoken. A field that is left out takes the checkpoint's default."""
+
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, extra="allow", use_attribute_docstrings=True
+    )
+
+    model: str | None = None
+    """Never checked: one server holds one model."""
+    voice: str = Field("default", max_length=MAX_NOTE)
+    """A stored voice, a preset or one of OpenAI's names; also `speaker`, or `{"id": name}`."""
+    instructions: _Note | None = None
+    """The style, or on VoiceDesign the voice's description; also `instruct`."""
+    response_format: Format = "pcm"
+    """The audio format."""
+    sample_rate: int | None = Field(None, json_schema_extra={"enum": [*SAMPLE_RATES, None]})
+    """In Hz: 24000 by default, and 8000 for `mulaw` and `alaw`."""
+    channels: int = Field(1, ge=1, le=2)
+    """2 only on a stereo model."""
+    speed: float = Field(1.0, ge=0.25, le=4)
+    """Tempo, at unchanged pitch."""
+    language: str = Field("auto", max_length=100)
+    """`auto`, an English name or an ISO code."""
+    ref_audio: str | None = None
+    """A clip of 1 to 30 s to clone, as a `data:` URI; also `references`, a list of one."""
+    ref_text: _Note | None = None
+    """The clip's transcript."""
+    x_vector_only_mode: bool | None = None
+    """Clone from the speaker embedding alone. True when there is no transcript."""
+    task_type: str | None = Field(None, max_length=100)
+    """`CustomVoice`, `VoiceDesign` or `Base`. It selects nothing, and must be the checkpoint's."""
+    non_streaming_mode: bool | None = None
+    """Qwen's prompt layout. It has no effect on how audio is delivered."""
+    duration_tokens: _Count | None = None
+    """The target length in frames, before `speed`; also `token_count`. Turns splitting off."""
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    """Fixes every random draw."""
+    temperature: _Temperature | None = None
+    """0 is greedy in every stage, as is `do_sample: false`."""
+    top_k: _TopK | None = None
+    """0 and -1 are off."""
+    top_p: _TopP | None = None
+    """1 is off."""
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    """1 is off."""
+    subtalker_temperature: _Temperature | None = None
+    """`temperature` of Qwen's code predictor."""
+    subtalker_top_k: _TopK | None = None
+    """`top_k` of Qwen's code predictor."""
+    subtalker_top_p: _TopP | None = None
+    """`top_p` of Qwen's code predictor."""
+    max_new_tokens: _Count | None = None
+    """The most autoregressive steps, summed over segments."""
+    raw: bool = False
+    """Exactly one generation: no splitting, trimming, padding, retry or guard."""
+
+    @classmethod
+    def parse(cls, body: object) -> Self:
+        """Validate decoded JSON, in any spelling that clients use. Raises `RequestError`."""
+        if not isinstance(body, Mapping):
+            raise RequestError("invalid_json", "The request must be a JSON object.")
+        try:
+            options = cls.model_validate(_respell(body))
+        except ValidationError as error:
+            raise explain(error) from None
+        options._check()
+        return options
+
+    @property
+    def rate(self) -> int:
+        """The sample rate of the response."""
+        return self.sample_rate or default_rate(self.response_format)
+
+    @property
+    def unknown_fields(self) -> tuple[str, ...]:
+        return tuple(self.model_extra or ())
+
+    def without_bulk(self) -> Self:
+        """Less the fields that may take megabytes, and that nothing reads once a plan is made."""
+        if self.ref_audio is None and not self.model_extra and len(self.model or "") <= MAX_NOTE:
+            return self
+        kept = vars(self) | {"ref_audio": None, "model": None}
+        return self.model_construct(**kept)
+
+    def _check(self) -> None:
+        if self.sample_rate is not None:
+            check_rate(self.response_format, self.sample_rate)
+        if self.ref_text and self.ref_audio is None:
+            raise invalid("ref_text", "it is the transcript of 'ref_audio', which is missing")
+
+
+class SpeechRequest(Options):
+    """A text, and how it is spoken. Unknown fields are ignored, and named in the response."""
+
+    input: str = Field(max_length=MAX_INPUT)
+    """The text to speak."""
+    response_format: Format = "mp3"
+    """The audio format. `pcm` has the lowest delay."""
+    stream: bool = True
+    """False answers with a whole file."""
+    stream_format: Literal["audio", "sse"] = "audio"
+    """Plain bytes, or server-sent events."""
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.input.strip():
+            raise invalid("input", "it is blank")
+        if self.stream_format == "sse" and not self.stream:
+            raise invalid("stream_format", "sse needs 'stream' to be true")
+
+
+def _respell(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The same request with one spelling for each field, and without what counts as not given."""
+    fields: dict[str, Any] = {}
+    extra = body.get("extra_params")
+    if extra is not None and not isinstance(extra, Mapping):
+        raise invalid("extra_params", "it should be an object")
+    for key, given in (*body.items(), *(extra or {}).items()):
+        if given is None or key == "extra_params":
+            continue
+        for name, value in _meanings(key, given):
+            if fields.setdefault(name, value) is not value and fields[name] != value:
+                raise invalid(name, f"'{key}' gives it a second, different value")
+    if fields.pop("do_sample", True) is False:
+        if fields.get("temperature", 0) != 0:
+            raise invalid("temperature", "'do_sample: false' means a temperature of 0")
+        fields["temperature"] = 0
+    return fields
+
+
+def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
+    """The fields that one key of a request sets."""
+    if key in _REFUSED or (key in _REFUSED_WHEN_TRUE and value):
+        raise RequestError("unsupported_parameter", f"'{key}' is not supported.", key)
+    name = _ALIASES.get(key, key)
+    match name, value:
+        case "voice", {"id": str(id)}:
+            return [(name, id)]
+        case "instructions" | "ref_text", str() if not value.strip():
+            return []
+        case "instructions", str() if value.startswith(_AGENTS_SDK_PROMPT):
+            return []
+        case "response_format", "ulaw":
+            return [(name, "mulaw")]
+        case "references", _:
+            return _reference(value)
+        case "do_sample", _ if not isinstance(value, bool):
+            raise invalid(name, "it should be a valid boolean")
+    return [] if key in _REFUSED_WHEN_TRUE else [(name, value)]
+
+
+def _reference(references: object) -> list[tuple[str, Any]]:
+    match references:
+        case []:
+            return []
+        case [dict(item)]:
+            given = {key: value for key, value in item.items() if value is not None}
+        case _:
+            raise invalid("references", "it should be a list of one object")
+    if "vq_codes" in given:
+        raise RequestError("unsupported_parameter", "'vq_codes' is not supported.", "references")
+    if isinstance(given.get("data"), str) and not given["data"].startswith("data:"):
+        given["data"] = "data:;base64," + given["data"]
+    clips = [("ref_audio", given[key]) for key in _CLIP_KEYS if key in given]
+    if not clips:
+        raise invalid("references", "its item needs a data URI in 'audio_path'")
+    return clips + _meanings("ref_text", given.get("text", ""))

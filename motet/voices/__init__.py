@@ -1,0 +1,1 @@
+"""Stores voices, and resolves a name to a voice."""
