@@ -48,7 +48,7 @@ class RandomWeights(Weights):
         return tensor.to(self.part.dtype)
 
 
-def load(name, on, codec_on):
+def load(name, placement, codec_placement):
     recipe = RECIPES[name]()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
@@ -60,24 +60,26 @@ def load(name, on, codec_on):
 
         source = registry.find(scratch, recipe.codec_folder and f"{scratch}/{recipe.codec_folder}")
         torch.manual_seed(0)
-        loaded = registry.module(source, "model").load(source, on, codec_on, open_random)
-        return loaded, registry.prompter(source).card.sampling
+        loaded = registry.module(source, "model").load(
+            source, placement, codec_placement, open_random
+        )
+        return loaded, registry.prompter(source).capabilities.sampling
 
 
-def noise(shape, on):
+def noise(shape, placement):
     """The same values in every dtype."""
-    return torch.randn(shape, dtype=torch.bfloat16, device=on.device).to(on.dtype)
+    return torch.randn(shape, dtype=torch.bfloat16, device=placement.device).to(placement.dtype)
 
 
-def step_of(model, sampling, on, rows, context):
+def step_of(model, sampling, placement, rows, context):
     """A decoding step of `rows` streams, with the checkpoint's own sampling settings."""
-    ints, config = {"dtype": torch.int32, "device": on.device}, model.backbone.config
-    pages = context // on.kernels.page_size + 1
-    shape = (config.layers, rows * pages, *config.page_shape(on.kernels.page_size))
-    cache = noise(shape, on).unbind()
-    slots, own = Slots(model.fields, rows, on.device), torch.arange(rows, **ints)
-    for name, draw in (("main", sampling.main), ("secondary", sampling.secondary)):
-        settings = draw.temperature, draw.top_k, draw.top_p, draw.repetition_penalty
+    ints, config = {"dtype": torch.int32, "device": placement.device}, model.backbone.config
+    pages = context // placement.kernels.page_size + 1
+    shape = (config.layers, rows * pages, *config.page_shape(placement.kernels.page_size))
+    cache = noise(shape, placement).unbind()
+    slots, own = Slots(model.fields, rows, placement.device), torch.arange(rows, **ints)
+    for name, params in (("main", sampling.main), ("secondary", sampling.secondary)):
+        settings = params.temperature, params.top_k, params.top_p, params.repetition_penalty
         slots[name][:] = torch.tensor(settings)
     slots["seed"][:rows] = own
     table = torch.randperm(rows * pages, **ints).view(rows, pages)
@@ -86,8 +88,8 @@ def step_of(model, sampling, on, rows, context):
     return partial(model.step, Batch(where, ids, own, slots, cache))
 
 
-def decode_of(loaded, on, frames):
-    ints = {"dtype": torch.int32, "device": on.device}
+def decode_of(loaded, placement, frames):
+    ints = {"dtype": torch.int32, "device": placement.device}
     entries, chunk = torch.arange(frames, **ints), min(CHUNK, frames)
     before = entries % chunk
     batch = Frames(
@@ -96,7 +98,7 @@ def decode_of(loaded, on, frames):
         before=before,
         after=chunk - 1 - before,
         totals=torch.full_like(entries, UNENDED),
-        state=noise((frames // chunk + 1, loaded.codec.layout.size), on),
+        state=noise((frames // chunk + 1, loaded.codec.layout.size), placement),
     )
     codes = torch.randint(1024, (frames, loaded.model.codebooks), **ints)
     return partial(loaded.codec.decode, codes, batch)
@@ -167,12 +169,14 @@ def main():
     parser.add_argument("--profile", action="store_true", help="list each kernel's share")
     options = parser.parse_args()
 
-    codec_on = Placement(torch.device("cuda"), torch.bfloat16, fused())
-    on = replace(codec_on, kernels=fused(options.quantize, options.attention))
-    loaded, sampling = load(options.model, on, codec_on)
+    codec_placement = Placement(torch.device("cuda"), torch.bfloat16, fused())
+    placement = replace(codec_placement, kernels=fused(options.quantize, options.attention))
+    loaded, sampling = load(options.model, placement, codec_placement)
     context = CONTEXTS[options.model.split("-")[0]]
-    steps = {rows: step_of(loaded.model, sampling, on, rows, context) for rows in options.rows}
-    decodes = {frames: decode_of(loaded, codec_on, frames) for frames in options.frames}
+    steps = {
+        rows: step_of(loaded.model, sampling, placement, rows, context) for rows in options.rows
+    }
+    decodes = {frames: decode_of(loaded, codec_placement, frames) for frames in options.frames}
     with compile_ahead():
         for function in (*steps.values(), *decodes.values()):
             function()

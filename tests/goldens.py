@@ -96,7 +96,7 @@ class Case:
     def job(self, prompter, encode=None, **options):
         """The greedy job; `encode` turns samples into an `EncodedClip`."""
         clip = encode(self.clip_samples) if self.clip_path else None
-        defaults = prompter.card.sampling
+        defaults = prompter.capabilities.sampling
         penalty = self.request.get("repetition_penalty", defaults.main.repetition_penalty)
         greedy = Sampling(
             replace(defaults.main, temperature=0, repetition_penalty=penalty),

@@ -22,7 +22,7 @@ from motet.bench.client import Client, Target
 from motet.bench.levels import Chain, Level
 from motet.bench.listener import Listener, Outcome
 from motet.bench.summary import Summary, summarize
-from motet.bench.texts import Line, lines
+from motet.bench.texts import TimedText, lines
 from motet.bench.workload import Workload, recording
 from motet.errors import MotetError
 
@@ -137,7 +137,7 @@ async def _apply(
     arrivals: list[float] = (start + level.arrivals(rng))[mine].tolist()
     outcomes: list[Outcome] = []
 
-    async def speak(line: Line, due: float) -> Outcome:
+    async def speak(line: TimedText, due: float) -> Outcome:
         body = load.workload.body(line, level.clone)
         outcome = await client.post(body, load.listener(due, window))
         outcomes.append(outcome)

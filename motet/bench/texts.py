@@ -33,13 +33,13 @@ _ADVERBIALS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class TimedText:
     text: str
     seconds: float
 
 
 @cache
-def lines() -> tuple[Line, ...]:
+def lines() -> tuple[TimedText, ...]:
     """The same distinct lines in every run. A longer duration gets a longer text."""
     rng = random.Random(0)
     durations: dict[str, float] = {}
@@ -50,7 +50,7 @@ def lines() -> tuple[Line, ...]:
         while abs(len(text) - characters) > 3 or text in durations:
             text = _sentence(rng, characters)
         durations[text] = seconds
-    return tuple(Line(*item) for item in rng.sample(list(durations.items()), COUNT))
+    return tuple(TimedText(*item) for item in rng.sample(list(durations.items()), COUNT))
 
 
 def _sentence(rng: random.Random, characters: int) -> str:

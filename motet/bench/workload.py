@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from motet.bench.levels import Clone
-from motet.bench.texts import Line, lines
+from motet.bench.texts import TimedText, lines
 
 CLIP_RATE = 24_000
 CLIP_SAMPLES = 108_000  # 4.5 s
@@ -34,7 +34,7 @@ class Workload:
     sample_rate: int = 24_000
     """Assumed only of a response that states none."""
 
-    def body(self, line: Line, clone: Clone | None) -> bytes:
+    def body(self, line: TimedText, clone: Clone | None) -> bytes:
         body: dict[str, object] = {
             "model": "tts-1",
             "input": line.text,

@@ -98,8 +98,8 @@ def _open(folder: Path, model: str | None, codec: str | None) -> "Voices":
     from motet.voices.catalog import Voices
     from motet.voices.store import VoiceStore
 
-    card = registry.prompter(registry.find(model, codec)).card if model else None
-    return Voices(VoiceStore(folder), card)
+    capabilities = registry.prompter(registry.find(model, codec)).capabilities if model else None
+    return Voices(VoiceStore(folder), capabilities)
 
 
 def _print_json(value: object) -> None:

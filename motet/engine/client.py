@@ -121,9 +121,9 @@ class Engine:
     def generate(self, job: Job) -> Generation:
         """Queue a job at once. The engine may still refuse it, which the iteration raises."""
         self._check_ready()
-        if self.full and not job.accepted:
+        if self.full and not job.continuation:
             raise RequestError("overloaded", FULL)
-        backlog_limit = int(BACKLOG_SECONDS * self.prompter.card.sample_rate) * 2
+        backlog_limit = int(BACKLOG_SECONDS * self.prompter.capabilities.sample_rate) * 2
         generation = Generation(next(self._ids), self._send, backlog_limit)
         self._generations[generation.id] = generation
         self._send(Submit(generation.id, job))

@@ -24,8 +24,8 @@ class Generation:
         self.finished: Finished | None = None
         self.received = 0
         """Bytes of PCM so far, read or not."""
-        self.cushion = 0.0
-        """The latest `Audio.cushion`."""
+        self.prebuffer = 0.0
+        """The latest `Audio.prebuffer`."""
         self._send = send
         self._backlog_limit = backlog_limit
         self._chunks: deque[bytes] = deque()
@@ -78,7 +78,7 @@ class Generation:
         if isinstance(event, Audio):
             self._chunks.append(event.pcm)
             self.received += len(event.pcm)
-            self.cushion = event.cushion
+            self.prebuffer = event.prebuffer
             self._count_backlog(len(event.pcm))
         elif isinstance(event, Finished):
             self.finished, self._open = event, False

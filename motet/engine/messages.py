@@ -23,7 +23,7 @@ class Job:
     """Seconds of this audio that the listener uses up in a second."""
     starts_at: float | None = None
     """When its first sample will be played. None: as soon as it exists."""
-    accepted: bool = False
+    continuation: bool = False
     """A later segment of accepted work: it goes first, and is never refused."""
 
 
@@ -84,7 +84,7 @@ class Ready:
 class Audio:
     id: int
     pcm: bytes  # signed 16-bit mono at the card's sample rate, never empty
-    cushion: float = 0.0
+    prebuffer: float = 0.0
     """Seconds of audio to have in hand before playback begins, at the engine's present load."""
 
 

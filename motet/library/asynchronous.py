@@ -14,9 +14,9 @@ from motet.engine.client import Engine
 from motet.engine.settings import DEFAULT_MODEL, Settings
 from motet.errors import MotetError, RequestError, invalid
 from motet.library import files
-from motet.speech.events import FinishReason, SentenceEnd
+from motet.speech.events import FinishReason, SegmentEnd
 from motet.speech.request import Options
-from motet.speech.service import Speaker
+from motet.speech.service import SpeechService
 from motet.speech.utterance import Utterance
 from motet.voices.store import VoiceStore
 
@@ -53,7 +53,7 @@ class _Work:
                 if isinstance(event, bytes):
                     if data := await self.encoder.encode(event):
                         yield data
-                elif progress and isinstance(event, SentenceEnd):
+                elif progress and isinstance(event, SegmentEnd):
                     progress(1 - utterance.unspoken / utterance.characters)
         if data := await self.encoder.finish():
             yield data
@@ -78,7 +78,9 @@ class AsyncSynthesizer:
         **settings: Any,
     ) -> None:
         self._engine = Engine(Settings(model=os.fspath(model), **settings))
-        self._speaker = Speaker(self._engine, VoiceStore(Path(voices_dir) if voices_dir else None))
+        self._speech = SpeechService(
+            self._engine, VoiceStore(Path(voices_dir) if voices_dir else None)
+        )
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -138,21 +140,23 @@ class AsyncSynthesizer:
             file.seek(end)
         return work.report()
 
-    def _ready(self) -> Speaker:
+    def _ready(self) -> SpeechService:
         if self._engine.state != "ready":
             raise MotetError("The synthesizer has not been started, or has stopped.")
-        return self._speaker
+        return self._speech
 
     async def _work(self, text: str, options: Options, paced: bool) -> _Work:
-        speaker = self._ready()
+        speech = self._ready()
         if not isinstance(text, str) or not text or text.isspace():
             raise invalid("text", "it should be a string that is not blank")
-        plan = await speaker.plan(options)
+        resolved = await speech.resolve(options)
         at_once = max(1, min(_MOST_AT_ONCE, self._engine.info.max_streams // 2))
         encoder = Encoder(
-            options.response_format, plan.card.sample_rate, options.rate, options.speed
+            options.response_format, resolved.capabilities.sample_rate, options.rate, options.speed
         )
-        return _Work(speaker.speak(plan, text, paced=paced, at_once=at_once), encoder, plan.ignored)
+        return _Work(
+            speech.speak(resolved, text, paced=paced, at_once=at_once), encoder, resolved.ignored
+        )
 
 
 def parse_options(given: dict[str, Any]) -> Options:

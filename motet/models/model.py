@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motet.kernels.reference.sampler import Draws
+from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 from motet.models.layers.decoder import Decoder
 from motet.models.prompt import EncodedClip, Prompt, Samples, Sampling
@@ -24,7 +24,7 @@ class Batch:
 
     rows: Rows
     ids: Tensor  # [rows, columns] int32
-    drawing: Tensor  # [batch] int32: the slot of each first row, or the spare one if it only fills
+    decode: Tensor  # [batch] int32: the slot of each first row, or the spare one if it only fills
     slots: Slots
     cache: Sequence[Tensor]  # one a layer
 
@@ -64,35 +64,35 @@ class Model(ABC):
     def admit(self, record: Record, prompt: Prompt, sampling: Sampling) -> None:
         """Fill in a new request's record, which starts as zeros. A family adds its own fields."""
         record["seed"] = sampling.seed
-        for name, draw in (("main", sampling.main), ("secondary", sampling.secondary)):
+        for name, params in (("main", sampling.main), ("secondary", sampling.secondary)):
             # Bounded so that float32 turns none of them into zero, or into too large an integer.
-            top_p, penalty = max(draw.top_p, 1e-6), max(draw.repetition_penalty, 1e-6)
-            record[name] = draw.temperature, min(draw.top_k, 1 << 24), top_p, penalty
+            top_p, penalty = max(params.top_p, 1e-6), max(params.repetition_penalty, 1e-6)
+            record[name] = params.temperature, min(params.top_k, 1 << 24), top_p, penalty
 
     @abstractmethod
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
         """Rows of ids [rows, columns] to [rows, hidden]. `slot` [rows] says whose they are."""
 
     @abstractmethod
-    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+    def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
         """From the backbone's output [batch, hidden], after its final norm, to the next row."""
 
     def step(self, batch: Batch) -> Tensor:
         """[batch, columns + codebooks + 3] int32: an `Outcome`, and whether the row went NaN."""
-        slots, slot = batch.slots, batch.drawing
+        slots, slot = batch.slots, batch.decode
         ids = torch.where(batch.ids == OWN, slots["row"][batch.rows.slots], batch.ids)
         x = self.backbone(self.embed(ids, batch.rows.slots, slots), batch.rows, batch.cache)
         hidden = self.backbone.norm(x[: len(slot)])
-        outcome = self.draw(hidden, slot, slots)
+        outcome = self.sample(hidden, slot, slots)
         slots["row"][slot] = outcome.row
         slots["step"][slot] += 1
         flags = torch.stack([outcome.has_frame, outcome.done, hidden[:, 0].isnan()], dim=1)
         return torch.cat([outcome.row, outcome.codes, flags.int()], dim=1)
 
 
-def draws(stage: str, slot: Tensor, slots: Slots) -> Draws:
+def sampling_batch(stage: str, slot: Tensor, slots: Slots) -> SamplingBatch:
     """The sampler's view of a batch, with the settings of the `main` or `secondary` stage."""
-    return Draws(slot, slots[stage], slots["seed"], slots["step"])
+    return SamplingBatch(slot, slots[stage], slots["seed"], slots["step"])
 
 
 class Codec(ABC):

@@ -24,7 +24,7 @@ class Placement:
         norm: Tensor | None = None,
         rms_eps: float | None = None,
         activation: Activation | None = None,
-        wide: bool = False,
+        fp32_out: bool = False,
     ) -> Linear:
         """`norm` is the weight of the RMS norm that `rms_eps` asks for."""
         if self.kernels.packs and self.dtype == torch.float32 and PackedLinear.holds(weight):
@@ -36,5 +36,5 @@ class Placement:
             None if bias is None else bias.to(self.dtype),
             rms_eps=rms_eps,
             activation=activation,
-            wide=wide,
+            fp32_out=fp32_out,
         )

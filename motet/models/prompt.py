@@ -20,7 +20,7 @@ NONE = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingParams:
     """How one code is chosen from its logits. Temperature 0 is greedy; `top_k` 0 is off."""
 
     temperature: float = 1.0
@@ -33,15 +33,15 @@ class Draw:
 class Sampling:
     """Every random choice of a generation is a function of this and the logits."""
 
-    main: Draw
+    main: SamplingParams
     """Qwen's talker, or the audio codebooks of a delay-pattern model."""
-    secondary: Draw
+    secondary: SamplingParams
     """Qwen's code predictor, or MOSS's text channel."""
     seed: int = 0  # int64
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class Capabilities:
     """What a checkpoint can do."""
 
     family: str
@@ -92,13 +92,13 @@ class EncodedClip:
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """What one generation says and how. Its fields have been checked against the `Card`."""
+    """What one generation says and how. Its fields have been checked against the `Capabilities`."""
 
     text: str
     voice: str | None = None
-    """One of `Card.voices`."""
+    """One of `Capabilities.voices`."""
     language: str | None = None
-    """One of `Card.languages`; None is automatic."""
+    """One of `Capabilities.languages`; None is automatic."""
     instructions: str | None = None
     clip: EncodedClip | None = None
     ref_text: str | None = None
@@ -130,7 +130,7 @@ class Prompt:
 class Prompter(ABC):
     """Turns scripts into prompts for one checkpoint."""
 
-    card: Card
+    capabilities: Capabilities
 
     @abstractmethod
     def prompt(self, script: Script) -> Prompt: ...
@@ -148,4 +148,4 @@ class Prompter(ABC):
 
     def more(self, text: str, final: bool) -> tuple[int, ...]:
         """What to append to a live prompt's feed. `text` must begin at the start of a word."""
-        raise NotImplementedError(f"{self.card.family} takes no live text")
+        raise NotImplementedError(f"{self.capabilities.family} takes no live text")

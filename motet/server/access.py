@@ -14,7 +14,7 @@ from motet.errors import RequestError
 from motet.server.connection import connection_of
 from motet.server.errors import error_response
 from motet.server.metrics import Transport
-from motet.server.state import Service
+from motet.server.state import ServerState
 
 Headers: TypeAlias = dict[bytes, bytes]
 
@@ -36,12 +36,12 @@ _PREFLIGHT = {
 }
 
 
-class Gate:
+class AccessGate:
     """Leaves `request_id` and `trusted` in the scope's state."""
 
-    def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, server: ServerState, api_key: str | None) -> None:
         self._app = app
-        self._service = service
+        self._server = server
         self._key = api_key.encode() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,16 +69,16 @@ class Gate:
             else:
                 self._check_key(scope, headers)
             if scope["type"] == "websocket":
-                self._service.check_open()
+                self._server.check_open()
         except RequestError as error:
             if transport := _TRANSPORTS.get(scope["path"]):
-                self._service.record(transport, id.decode()).fail(error)
+                self._server.track(transport, id.decode()).fail(error)
             await error_response(error)(scope, receive, stamp)
             return
         if scope["type"] == "http":
             await _while_connected(app, scope, receive, stamp)
         else:
-            with self._service.socket():
+            with self._server.socket():
                 await app(scope, receive, stamp)
 
     def _check_origin(self, headers: Headers) -> None:

@@ -9,16 +9,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
 from motet.server import operations, page
-from motet.server.access import Gate
+from motet.server.access import AccessGate
 from motet.server.errors import error_response
 from motet.server.metrics import VERSION
 from motet.server.openai import models, realtime, speech, voices
 from motet.server.openapi import DescribedApp
-from motet.server.state import Service
+from motet.server.state import ServerState
 from motet.server.stream import session as stream
 
 
-def create_app(service: Service, api_key: str | None) -> ASGIApp:
+def create_app(server: ServerState, api_key: str | None) -> ASGIApp:
     app = DescribedApp(
         title="motet",
         version=VERSION,
@@ -27,9 +27,9 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
         redirect_slashes=False,
         exception_handlers={RequestError: _refused, 405: _wrong_method, Exception: _broken},
     )
-    app.state.service = service
+    app.state.server = server
     app.router.default = _no_route
-    speak = ServerErrorMiddleware(speech.SpeechEndpoint(service), handler=_broken)
+    speak = ServerErrorMiddleware(speech.SpeechEndpoint(server), handler=_broken)
     app.router.routes.append(Route(speech.PATH, speak, methods=["POST"]))
     app.include_router(stream.router)
     app.include_router(realtime.router)
@@ -43,7 +43,7 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
         direct = scope["path"] == speech.PATH and scope.get("method") == "POST"
         return (speak if direct else app)(scope, receive, send)
 
-    return Gate(route, service, api_key)
+    return AccessGate(route, server, api_key)
 
 
 async def _refused(_: Request, error: RequestError) -> Response:

@@ -35,7 +35,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def doors(listener: socket.socket) -> list[socket.socket]:
+def accept_sockets(listener: socket.socket) -> list[socket.socket]:
     """Copies to serve on. uvloop accepts one connection from each in a turn of its loop.
 
     A turn can take 20 ms under load, and a burst would wait for seconds at a single one.

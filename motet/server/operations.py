@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from starlette.responses import PlainTextResponse
 
 from motet.server.errors import documented
-from motet.server.state import Status, service_of
+from motet.server.state import Status, server_of
 
 router = APIRouter(tags=["Operations"], responses=documented(403))
 
@@ -26,7 +26,7 @@ _FAILING: dict[int | str, dict[str, Any]] = {503: {"model": Health, "description
 @router.get("/ready", responses=_FAILING)
 async def ready(request: Request, response: Response) -> Health:
     """Whether warm-up has produced audio and new work is taken. A full queue is still ready."""
-    status = service_of(request).status
+    status = server_of(request).status
     return _probe(status, status == "ready", response)
 
 
@@ -34,14 +34,14 @@ async def ready(request: Request, response: Response) -> Health:
 @router.get("/live", responses=_FAILING)
 async def live(request: Request, response: Response) -> Health:
     """Whether the engine is alive and making steps. It is, while it loads."""
-    status = service_of(request).status
+    status = server_of(request).status
     return _probe(status, status != "failed", response)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus text."""
-    text = generate_latest(service_of(request).metrics.registry)
+    text = generate_latest(server_of(request).metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 

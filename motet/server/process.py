@@ -21,10 +21,10 @@ from motet.errors import MotetError
 from motet.server.app import create_app
 from motet.server.connection import Connection
 from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
-from motet.server.listener import BACKLOG, doors, listen, url_of
+from motet.server.listener import BACKLOG, accept_sockets, listen, url_of
 from motet.server.sockets.connection import SocketConnection, worth_logging
-from motet.server.state import Service
-from motet.speech.service import Speaker
+from motet.server.state import ServerState
+from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 
 logger = logging.getLogger("motet")
@@ -45,9 +45,9 @@ def run(settings: Settings, host: str, port: int, api_key: str | None, voices_di
     logger.setLevel(logging.INFO)
     logging.getLogger("uvicorn.error").addFilter(worth_logging)
     with listen(host, port) as listener:
-        service = Service(Speaker(Engine(settings), VoiceStore(voices_dir)))
+        server = ServerState(SpeechService(Engine(settings), VoiceStore(voices_dir)))
         config = uvicorn.Config(
-            create_app(service, api_key),
+            create_app(server, api_key),
             http=Connection,
             ws=SocketConnection,
             ws_max_size=MAX_BODY_BYTES,
@@ -62,46 +62,46 @@ def run(settings: Settings, host: str, port: int, api_key: str | None, voices_di
             timeout_keep_alive=75,  # longer than proxies keep an idle connection
             timeout_graceful_shutdown=_PARTING_SECONDS,
         )
-        uvloop.run(_serve(service, _WebServer(config), listener))
+        uvloop.run(_serve(server, _WebServer(config), listener))
 
 
-async def _serve(service: Service, web: _WebServer, listener: socket.socket) -> None:
+async def _serve(server: ServerState, web: _WebServer, listener: socket.socket) -> None:
     hurry = asyncio.Event()  # a second signal cuts the drain short
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (hurry if service.draining.is_set() else service.draining).set()
+            number, lambda: (hurry if server.draining.is_set() else server.draining).set()
         )
-    serving = asyncio.create_task(web.serve(doors(listener)))
-    engine = asyncio.create_task(_run_engine(service, url_of(listener)))
-    signalled = asyncio.create_task(service.draining.wait())
+    serving = asyncio.create_task(web.serve(accept_sockets(listener)))
+    engine = asyncio.create_task(_run_engine(server, url_of(listener)))
+    signalled = asyncio.create_task(server.draining.wait())
     try:
         await asyncio.wait([serving, engine, signalled], return_when=asyncio.FIRST_COMPLETED)
-        if service.engine.state == "loading" and signalled.done():
+        if server.engine.state == "loading" and signalled.done():
             engine.cancel()
             await asyncio.wait([engine])
             os._exit(0)  # a download cannot be interrupted, and a usual exit would wait for it
-        if service.engine.state == "ready" and signalled.done():
-            await _drain(service, web, hurry)
-        if service.engine.state == "failed" or engine.done():
+        if server.engine.state == "ready" and signalled.done():
+            await _drain(server, web, hurry)
+        if server.engine.state == "failed" or engine.done():
             await engine  # which raises the cause
     finally:
         web.should_exit = True
         await serving
-        await service.engine.close()
+        await server.engine.close()
 
 
-async def _run_engine(service: Service, url: str) -> None:
-    engine = service.engine
+async def _run_engine(server: ServerState, url: str) -> None:
+    engine = server.engine
     logger.info("Loading %s. Listening on %s", engine.settings.model, url)
     began = time.monotonic()
     await engine.start()
-    service.metrics.watch(engine)
+    server.metrics.watch(engine)
     with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
         importlib.import_module("motet.audio.transcoder")  # not while streams wait
     # A collection stops every stream, so the young ones are kept small and the full ones rare.
     gc.freeze()
     gc.set_threshold(2000, 3, 200)
-    if notice := engine.prompter.card.notice:
+    if notice := engine.prompter.capabilities.notice:
         logger.warning("%s", notice)
     info = engine.info
     held = f", {info.memory_bytes / 1e9:.1f} GB of GPU tensors" if info.memory_bytes else ""
@@ -115,12 +115,12 @@ async def _run_engine(service: Service, url: str) -> None:
     raise MotetError(reason)
 
 
-async def _drain(service: Service, web: _WebServer, hurry: asyncio.Event) -> None:
+async def _drain(server: ServerState, web: _WebServer, hurry: asyncio.Event) -> None:
     logger.info("Draining for up to %.0f s. Signal again to stop now.", DRAIN_SECONDS)
     deadline = time.monotonic() + DRAIN_SECONDS
-    while not service.idle:
-        if time.monotonic() > deadline or hurry.is_set() or service.engine.state != "ready":
-            await service.engine.close()  # whatever is still running fails, visibly
+    while not server.idle:
+        if time.monotonic() > deadline or hurry.is_set() or server.engine.state != "ready":
+            await server.engine.close()  # whatever is still running fails, visibly
             await asyncio.sleep(_PARTING_SECONDS)
             return
         await asyncio.sleep(0.05)

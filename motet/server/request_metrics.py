@@ -14,7 +14,7 @@ from motet.server.metrics import Metrics, Outcome, Transport
 from motet.speech.utterance import Utterance
 
 
-class Record:
+class RequestMetrics:
     """The first `end` or `fail` counts. As a context manager, it never leaves without one."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Record:
         transport: Transport,
         id: str,
         paced: bool,
-        on_end: Callable[["Record"], None],
+        on_end: Callable[["RequestMetrics"], None],
     ) -> None:
         self.voice = "-"
         self.characters = 0

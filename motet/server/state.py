@@ -9,8 +9,8 @@ from starlette.requests import HTTPConnection
 
 from motet.errors import RequestError
 from motet.server.metrics import Metrics, Transport
-from motet.server.request_metrics import Record
-from motet.speech.service import Speaker
+from motet.server.request_metrics import RequestMetrics
+from motet.speech.service import SpeechService
 
 Status: TypeAlias = Literal["ready", "loading", "draining", "failed"]
 
@@ -21,17 +21,17 @@ _REFUSALS = {
 }
 
 
-class Service:
-    def __init__(self, speaker: Speaker) -> None:
-        self.speaker = speaker
-        self.engine = speaker.engine
+class ServerState:
+    def __init__(self, speech: SpeechService) -> None:
+        self.speech = speech
+        self.engine = speech.engine
         self.draining = asyncio.Event()
         self.metrics = metrics = Metrics()
-        self._records: set[Record] = set()
+        self._open_requests: set[RequestMetrics] = set()
         self._sockets = 0
-        speaker.clips.on_lookup = lambda result: metrics.voice_cache[result].inc()
+        speech.clips.on_lookup = lambda result: metrics.voice_cache[result].inc()
         metrics.gauge("ready", "1 while new work is taken.", lambda: self.status == "ready")
-        metrics.gauge("requests_open", "Requests not yet ended.", lambda: len(self._records))
+        metrics.gauge("requests_open", "Requests not yet ended.", lambda: len(self._open_requests))
         metrics.gauge("sockets_open", "WebSockets.", lambda: self._sockets)
         metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
 
@@ -45,17 +45,19 @@ class Service:
 
     @property
     def idle(self) -> bool:
-        return not self._records and not self._sockets
+        return not self._open_requests and not self._sockets
 
     def check_open(self) -> None:
         """Raise the 503 of a server that takes no new work."""
         if (status := self.status) != "ready":
             raise RequestError(*_REFUSALS[status])
 
-    def record(self, transport: Transport, id: str, paced: bool = True) -> Record:
-        record = Record(self.metrics, transport, id, paced, self._records.remove)
-        self._records.add(record)
-        return record
+    def track(self, transport: Transport, id: str, paced: bool = True) -> RequestMetrics:
+        request_metrics = RequestMetrics(
+            self.metrics, transport, id, paced, self._open_requests.remove
+        )
+        self._open_requests.add(request_metrics)
+        return request_metrics
 
     @contextlib.contextmanager
     def socket(self) -> Iterator[None]:
@@ -66,6 +68,6 @@ class Service:
             self._sockets -= 1
 
 
-def service_of(connection: HTTPConnection) -> Service:
-    service: Service = connection.app.state.service
-    return service
+def server_of(connection: HTTPConnection) -> ServerState:
+    server: ServerState = connection.app.state.server
+    return server

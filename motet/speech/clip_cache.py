@@ -72,7 +72,7 @@ class ClipCache:
         """`vet` is told the number of samples before the engine works on them, and may raise."""
         if clip := self.find(digest, padding):
             return clip
-        key, rate = (digest, padding), self._engine.prompter.card.sample_rate
+        key, rate = (digest, padding), self._engine.prompter.capabilities.sample_rate
         if key in self._encoding.running:
             self.on_lookup("hit")
             return await self._encoding.join(key)

@@ -8,7 +8,7 @@ GuardReason: TypeAlias = Literal["silence", "overrun"]
 
 
 @dataclass(frozen=True, slots=True)
-class SentenceStart:
+class SegmentStart:
     """Its first audio follows at once."""
 
     index: int
@@ -16,7 +16,7 @@ class SentenceStart:
 
 
 @dataclass(frozen=True, slots=True)
-class SentenceEnd:
+class SegmentEnd:
     index: int
     finish_reason: FinishReason
 
@@ -26,5 +26,5 @@ class Flushed:
     """All that was written before a flush has been spoken."""
 
 
-Event: TypeAlias = bytes | SentenceStart | SentenceEnd | Flushed
+Event: TypeAlias = bytes | SegmentStart | SegmentEnd | Flushed
 """Bytes are signed 16-bit mono PCM at the model's rate, and never empty."""

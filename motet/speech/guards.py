@@ -13,7 +13,7 @@ from motet.engine.messages import Job
 from motet.errors import RequestError
 from motet.models.prompt import Ids
 from motet.speech.events import FinishReason, GuardReason
-from motet.speech.resolved import Plan
+from motet.speech.resolved import ResolvedRequest
 from motet.text.splitter import weight
 
 ALLOWANCE_SECONDS, SECONDS_A_TOKEN = 6.0, 1.0
@@ -28,17 +28,17 @@ def has_speech(text: str, tags: re.Pattern[str] | None) -> bool:
     return bool(_WORD.search(text) or (tags and tags.search(text)))
 
 
-def draw_seed() -> int:
+def random_seed() -> int:
     return random.getrandbits(53)  # which JavaScript can send back unharmed
 
 
-class Sentence:
+class GuardedSegment:
     """Making one queues its job, which may raise `RequestError`. Read `audio`, or `cancel`.
 
     The guards go by the samples alone, so a seed gives the same audio however it was chunked.
     """
 
-    def __init__(self, engine: Engine, plan: Plan, text: str, job: Job) -> None:
+    def __init__(self, engine: Engine, resolved: ResolvedRequest, text: str, job: Job) -> None:
         self.text = text
         self.job = job
         self.guard_stops: list[GuardReason] = []
@@ -48,8 +48,8 @@ class Sentence:
         self.steps = 0
         self.queue_seconds: float | None = None
         self.codes: Ids | None = None
-        self._engine, self._plan = engine, plan
-        self._byte_rate = 2 * plan.card.sample_rate
+        self._engine, self._resolved = engine, resolved
+        self._byte_rate = 2 * resolved.capabilities.sample_rate
         self._starts_at = job.starts_at
         self._open = job.prompt.live
         self._cancelled = False
@@ -119,7 +119,7 @@ class Sentence:
         """Only here is it known how much is left to hear once the lead-in has been trimmed."""
         if self.job.starts_at or self.job.prompt.live:
             return True
-        return len(audio) / self._byte_rate / self.job.speed >= self._generation.cushion
+        return len(audio) / self._byte_rate / self.job.speed >= self._generation.prebuffer
 
     async def _gather(self, on_progress: Callable[[], None]) -> list[bytes] | RequestError:
         """A failure is returned, since nobody may be left to catch it."""
@@ -138,7 +138,7 @@ class Sentence:
 
     async def _attempt(self) -> AsyncIterator[bytes]:
         generation = self._generation
-        if self._plan.options.raw:
+        if self._resolved.options.raw:
             async for pcm in generation:
                 yield pcm
         else:
@@ -164,39 +164,41 @@ class Sentence:
             self.queue_seconds = finished.queue_seconds
 
     def _gate(self) -> SilenceGate:
-        prompter, card, text = self._engine.prompter, self._plan.card, self.text
+        prompter, capabilities, text = self._engine.prompter, self._resolved.capabilities, self.text
         pauses, trim = prompter.pause_seconds(text), True
-        if pauses and (tags := card.tags):
+        if pauses and (tags := capabilities.tags):
             first_word = _WORD.search(tags.sub(lambda tag: " " * len(tag.group()), text))
             trim = not prompter.pause_seconds(text[: first_word.start() if first_word else None])
-        return SilenceGate(card.sample_rate, card.hop, pauses, trim)
+        return SilenceGate(capabilities.sample_rate, capabilities.hop, pauses, trim)
 
     def _allowed(self, end: int) -> int:
         """`end`, or the earlier byte at which the segment has run on for too long."""
         if end <= ALLOWANCE_SECONDS * self._byte_rate:
             return end  # most sentences are over before their tokens need counting
         if self._allowance is None:
-            prompter, card = self._engine.prompter, self._plan.card
+            prompter, capabilities = self._engine.prompter, self._resolved.capabilities
             seconds = ALLOWANCE_SECONDS + SECONDS_A_TOKEN * prompter.count_tokens(self.text)
-            frames = (seconds + prompter.pause_seconds(self.text)) / card.frame_seconds
-            frames = max(frames, DURATION_SLACK * (self._plan.options.duration_tokens or 0))
-            self._allowance = 2 * card.hop * round(frames)
+            frames = (seconds + prompter.pause_seconds(self.text)) / capabilities.frame_seconds
+            frames = max(frames, DURATION_SLACK * (self._resolved.options.duration_tokens or 0))
+            self._allowance = 2 * capabilities.hop * round(frames)
         return min(end, self._allowance)
 
     def _stop(self, guard: GuardReason, gate: SilenceGate) -> None:
         self._generation.cancel()
         self.guard_stops.append(guard)
         self.reason, self._open, self._tail = "guard", False, gate.finish(stopped=True)
-        self.steps = min(self.job.max_steps, -(-gate.position // (2 * self._plan.card.hop)))
+        self.steps = min(
+            self.job.max_steps, -(-gate.position // (2 * self._resolved.capabilities.hop))
+        )
 
     def _retry(self) -> bool:
         """Start again with another seed, if the attempt failed and the request allows it."""
         failed = self.reason == "guard" or (self.reason == "stop" and not self.sounded)
-        options = self._plan.options
+        options = self._resolved.options
         fixed = options.raw or options.seed is not None or self.job.prompt.live
         if self._cancelled or fixed or not failed:
             return False
-        sampling = replace(self.job.sampling, seed=draw_seed())
-        self.job = replace(self.job, sampling=sampling, accepted=True)
+        sampling = replace(self.job.sampling, seed=random_seed())
+        self.job = replace(self.job, sampling=sampling, continuation=True)
         self._generation = self._engine.generate(self.job)
         return True

@@ -11,8 +11,8 @@ from motet.engine.messages import Job
 from motet.errors import RequestError
 from motet.models.prompt import EncodedClip, Sampling
 from motet.speech.events import Flushed
-from motet.speech.guards import Sentence, has_speech
-from motet.speech.resolved import Plan, check_fit
+from motet.speech.guards import GuardedSegment, has_speech
+from motet.speech.resolved import ResolvedRequest, check_fit
 from motet.text.abbreviations import ends_in_abbreviation
 from motet.text.splitter import Granularity, Splitter, weight
 
@@ -38,10 +38,15 @@ class Lineup:
     """
 
     def __init__(
-        self, engine: Engine, plan: Plan, granularity: Granularity, seed: int, at_once: int | None
+        self,
+        engine: Engine,
+        resolved: ResolvedRequest,
+        granularity: Granularity,
+        seed: int,
+        at_once: int | None,
     ) -> None:
-        self.queue: deque[Sentence | Flushed | RequestError] = deque()
-        self.running: deque[Sentence] = deque()
+        self.queue: deque[GuardedSegment | Flushed | RequestError] = deque()
+        self.running: deque[GuardedSegment] = deque()
         """Started, and not yet retired."""
         self.changed = asyncio.Event()
         self.active = False
@@ -53,7 +58,7 @@ class Lineup:
         self.cut_short = False
         """`max_new_tokens` ran out with text left."""
         self.first_text_at: float | None = None
-        self._engine, self._plan, self._script = engine, plan, plan.script
+        self._engine, self._resolved, self._script = engine, resolved, resolved.script
         self._granularity: Granularity = granularity
         self._seed, self._at_once = seed, at_once
         self._passages = deque([self._passage()])
@@ -85,7 +90,7 @@ class Lineup:
         sentence = self.running.popleft()
         self.steps += sentence.steps
         if self._needs_anchor and sentence.codes is not None and len(sentence.codes):
-            anchor = EncodedClip(sentence.codes[: self._plan.anchor_frames])
+            anchor = EncodedClip(sentence.codes[: self._resolved.anchor_frames])
             self._script = replace(self._script, clip=anchor)
 
     def cancel(self) -> None:
@@ -111,10 +116,14 @@ class Lineup:
 
     @property
     def _needs_anchor(self) -> bool:
-        return self._plan.anchor_frames > 0 and self._script.clip is None
+        return self._resolved.anchor_frames > 0 and self._script.clip is None
 
     def _passage(self) -> _Passage:
-        return _Passage(Splitter(self._granularity, self._plan.segment_size, self._plan.card.tags))
+        return _Passage(
+            Splitter(
+                self._granularity, self._resolved.segment_size, self._resolved.capabilities.tags
+            )
+        )
 
     def _step(self) -> bool:
         """Move one piece of text on, if it can be."""
@@ -131,22 +140,24 @@ class Lineup:
         elif text is None:
             if self._passages.popleft().marked:
                 self.queue.append(Flushed())
-        elif has_speech(text, self._plan.card.tags) or (self._plan.options.raw and text.strip()):
+        elif has_speech(text, self._resolved.capabilities.tags) or (
+            self._resolved.options.raw and text.strip()
+        ):
             if last and not self._may_follow(last):
                 return False
-            self._start(text if self._plan.options.raw else text.strip())
+            self._start(text if self._resolved.options.raw else text.strip())
         self._next_text = None
         return True
 
-    def _is_full(self, sentence: Sentence, word: str) -> bool:
+    def _is_full(self, sentence: GuardedSegment, word: str) -> bool:
         """Whether one that is fed word by word should end here: at a full stop, if it can."""
-        size, text = self._plan.segment_size or 0, sentence.text
+        size, text = self._resolved.segment_size or 0, sentence.text
         at_stop = text[-1] in ".!?。！？" and not ends_in_abbreviation(text, len(text))
         return weight(text + word) > size or (at_stop and weight(text) > 0.75 * size)
 
-    def _may_follow(self, last: Sentence) -> bool:
+    def _may_follow(self, last: GuardedSegment) -> bool:
         """Whether the next sentence may start while `last` has not all been heard."""
-        if self._needs_anchor or self._plan.options.max_new_tokens:
+        if self._needs_anchor or self._resolved.options.max_new_tokens:
             return False  # it depends on how `last` turns out
         if not self.running[0].sounded:
             return False  # the request may yet be refused
@@ -155,8 +166,8 @@ class Lineup:
         return len(self.running) == 1 and last.seconds_left < LOOKAHEAD_SECONDS
 
     def _start(self, text: str) -> None:
-        plan, context, now = self._plan, self._engine.info.context, time.monotonic()
-        budget = plan.options.max_new_tokens
+        resolved, context, now = self._resolved, self._engine.info.context, time.monotonic()
+        budget = resolved.options.max_new_tokens
         steps = context if budget is None else min(context, budget - self.steps)
         if steps < 1:
             self.cut_short = True
@@ -166,19 +177,19 @@ class Lineup:
         if self._granularity == "token":
             script = replace(script, live=True, non_streaming_mode=False)
         prompt = self._engine.prompter.prompt(script)
-        check_fit(prompt, script, plan.card, context)
+        check_fit(prompt, script, resolved.capabilities, context)
         seed = (self._seed + self.started * _SEED_STRIDE + 2**63) % 2**64 - 2**63  # int64
         paced = self._at_once is None
         job = Job(
             prompt,
-            Sampling(*plan.draws, seed),
+            Sampling(*resolved.sampling, seed),
             steps,
             paced=paced,
-            speed=plan.options.speed,
+            speed=resolved.options.speed,
             starts_at=self.plays_until if paced and self.plays_until > now else None,
-            accepted=self.started > 0,
+            continuation=self.started > 0,
         )
-        sentence = Sentence(self._engine, plan, text, job)
+        sentence = GuardedSegment(self._engine, resolved, text, job)
         if not paced:
             sentence.gather(self.advance)
         self.started += 1
@@ -187,7 +198,7 @@ class Lineup:
 
     def _with_lasting_tags(self, text: str) -> str:
         """Tags that colour a whole generation hold until another of their kind is written."""
-        if (pattern := self._plan.card.lasting_tags) is None:
+        if (pattern := self._resolved.capabilities.lasting_tags) is None:
             return text
         own = {_kind(match.group()): match.group() for match in pattern.finditer(text)}
         carried = [tag for kind, tag in self._lasting_tags.items() if kind not in own]

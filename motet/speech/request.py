@@ -44,7 +44,7 @@ class Options(BaseModel):
     model: str | None = None
     """Never checked: one server holds one model."""
     voice: str = Field("default", max_length=MAX_NOTE)
-    """A stored voice, a preset or one of OpenAI's names; also `speaker`, or `{"id": name}`."""
+    """A stored voice, a preset or one of OpenAI's names; also `speech`, or `{"id": name}`."""
     instructions: _Note | None = None
     """The style, or on VoiceDesign the voice's description; also `instruct`."""
     response_format: Format = "pcm"

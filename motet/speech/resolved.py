@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from motet.errors import RequestError, invalid, unsupported
-from motet.models.prompt import Card, Draw, Prompt, Script
+from motet.models.prompt import Capabilities, Prompt, SamplingParams, Script
 from motet.speech.request import Options
 from motet.text.splitter import Granularity
 
@@ -23,18 +23,18 @@ _MODEL_DEPENDENT = {
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ResolvedRequest:
     """Any number of utterances may be spoken to one plan, and all keep its voice."""
 
     options: Options
     """Without `ref_audio`, since many plans may wait in line."""
-    card: Card
+    capabilities: Capabilities
     voice: str
     """The voice's id, `inline` for a clip in the request, or `none`."""
     ignored: tuple[str, ...]
     script: Script
     """Complete but for its text."""
-    draws: tuple[Draw, Draw]
+    sampling: tuple[SamplingParams, SamplingParams]
     segment_size: int | None
     """None: the text is never split."""
     anchor_frames: int
@@ -44,10 +44,10 @@ class Plan:
         """How text that arrives piece by piece is cut, if `asked` is allowed."""
         unsplit = self.segment_size is None
         if asked is None:
-            return "none" if unsplit or self.card.designs_voices else "sentence"
+            return "none" if unsplit or self.capabilities.designs_voices else "sentence"
         if unsplit and asked != "none":
             raise invalid("split_granularity", "with 'raw' or 'duration_tokens' it must be none")
-        if asked == "token" and not self.card.takes_live_text:
+        if asked == "token" and not self.capabilities.takes_live_text:
             message = "This model cannot take text word by word. Use sentence or clause."
             raise RequestError("unsupported_parameter", message, "split_granularity")
         if asked == "token" and self.options.non_streaming_mode:
@@ -55,27 +55,31 @@ class Plan:
         return asked
 
 
-def check_support(options: Options, card: Card) -> None:
+def check_support(options: Options, capabilities: Capabilities) -> None:
     values = dict(vars(options))
     for field in options.model_fields_set & _MODEL_DEPENDENT.keys():
-        if field not in card.supports and values[field] != _MODEL_DEPENDENT[field]:
+        if field not in capabilities.supports and values[field] != _MODEL_DEPENDENT[field]:
             raise unsupported(field)
     if options.channels != 1:
         raise RequestError("unsupported_parameter", "This model is mono.", "channels")
-    if options.task_type and options.task_type.lower() != (card.task_type or "").lower():
-        raise invalid("task_type", f"the loaded checkpoint is {card.task_type}")
+    if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():
+        raise invalid("task_type", f"the loaded checkpoint is {capabilities.task_type}")
 
 
-def choose_draws(options: Options, card: Card) -> tuple[Draw, Draw]:
-    o, default = options, card.sampling
-    main = _draw(default.main, o.temperature, o.top_k, o.top_p, o.repetition_penalty)
+def choose_sampling(
+    options: Options, capabilities: Capabilities
+) -> tuple[SamplingParams, SamplingParams]:
+    o, default = options, capabilities.sampling
+    main = _sampling_params(default.main, o.temperature, o.top_k, o.top_p, o.repetition_penalty)
     temperature = 0.0 if o.temperature == 0 else o.subtalker_temperature
-    return main, _draw(default.secondary, temperature, o.subtalker_top_k, o.subtalker_top_p, None)
+    return main, _sampling_params(
+        default.secondary, temperature, o.subtalker_top_k, o.subtalker_top_p, None
+    )
 
 
-def check_fit(prompt: Prompt, script: Script, card: Card, context: int) -> None:
+def check_fit(prompt: Prompt, script: Script, capabilities: Capabilities, context: int) -> None:
     """Refuse a prompt that leaves no room for speech."""
-    room = context - len(prompt.rows) - card.extra_steps
+    room = context - len(prompt.rows) - capabilities.extra_steps
     if room < 1:
         message = (
             f"The prompt takes {len(prompt.rows):,} of the {context:,} positions that a generation "
@@ -86,14 +90,14 @@ def check_fit(prompt: Prompt, script: Script, card: Card, context: int) -> None:
         raise invalid("duration_tokens", f"the context has room for {room:,}")
 
 
-def _draw(
-    default: Draw,
+def _sampling_params(
+    default: SamplingParams,
     temperature: float | None,
     top_k: int | None,
     top_p: float | None,
     repetition_penalty: float | None,
-) -> Draw:
-    return Draw(
+) -> SamplingParams:
+    return SamplingParams(
         default.temperature if temperature is None else temperature,
         default.top_k if top_k is None else min(max(top_k, 0), 2**31 - 1),
         top_p or default.top_p,

@@ -7,10 +7,10 @@ from functools import cached_property
 from motet.audio import clips
 from motet.engine.client import Engine
 from motet.errors import RequestError, invalid, unsupported
-from motet.models.prompt import Card, Script
+from motet.models.prompt import Capabilities, Script
 from motet.speech.clip_cache import ClipCache
 from motet.speech.request import Options, SpeechRequest
-from motet.speech.resolved import Plan, check_fit, check_support, choose_draws
+from motet.speech.resolved import ResolvedRequest, check_fit, check_support, choose_sampling
 from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
 from motet.text.splitter import SEGMENT_SIZE, Granularity
@@ -28,24 +28,24 @@ _SMALLEST_SEGMENT = 60
 _MOST_AT_ONCE = 16
 
 
-class Speaker:
+class SpeechService:
     def __init__(self, engine: Engine, store: VoiceStore) -> None:
         self.engine = engine
         self.clips = ClipCache(engine)
         self._store = store
 
     @property
-    def card(self) -> Card:
-        return self.engine.prompter.card
+    def capabilities(self) -> Capabilities:
+        return self.engine.prompter.capabilities
 
     @cached_property
     def voices(self) -> Voices:
-        return Voices(self._store, self.card)
+        return Voices(self._store, self.capabilities)
 
-    async def plan(self, options: Options) -> Plan:
+    async def resolve(self, options: Options) -> ResolvedRequest:
         """Raises `RequestError`. It waits for nothing, unless a clip or a voice's file is new."""
-        card = self.card
-        check_support(options, card)
+        capabilities = self.capabilities
+        check_support(options, capabilities)
         language = self._language(options.language)
         voice = None if options.ref_audio is not None else await self.voices.resolve(options.voice)
         script = Script(
@@ -63,36 +63,50 @@ class Speaker:
                 ignored += ("ref_text",)
         elif voice and voice.clip_sha256:
             script = await self._clone_stored(script, options, voice)
-        elif card.needs_clip and voice is None:
+        elif capabilities.needs_clip and voice is None:
             message = (
                 "This model speaks only in cloned voices. Send a clip as 'ref_audio', or store one "
                 "with POST /v1/audio/voices or `motet voices create`, and name it in 'voice'."
             )
             raise RequestError("voice_required", message, "voice")
         anchor = 0
-        if name == "none" and "ref_audio" in card.supports:
-            anchor = min(round(ANCHOR_SECONDS / card.frame_seconds), self.engine.info.context // 4)
-        draws, size = choose_draws(options, card), self._segment_size(script, options, anchor)
-        return Plan(options.without_bulk(), card, name, ignored, script, draws, size, anchor)
+        if name == "none" and "ref_audio" in capabilities.supports:
+            anchor = min(
+                round(ANCHOR_SECONDS / capabilities.frame_seconds), self.engine.info.context // 4
+            )
+        sampling, size = (
+            choose_sampling(options, capabilities),
+            self._segment_size(script, options, anchor),
+        )
+        return ResolvedRequest(
+            options.without_bulk(), capabilities, name, ignored, script, sampling, size, anchor
+        )
 
     def speak(
-        self, plan: Plan, text: str, *, paced: bool = True, at_once: int | None = None
+        self,
+        resolved: ResolvedRequest,
+        text: str,
+        *,
+        paced: bool = True,
+        at_once: int | None = None,
     ) -> Utterance:
         """A whole text. Unless it is `paced` for a listener, `at_once` segments run together."""
         if at_once is None:
             at_once = max(1, min(_MOST_AT_ONCE, self.engine.info.max_streams // 4))
-        return Utterance(self.engine, plan, "none", whole=text, at_once=None if paced else at_once)
+        return Utterance(
+            self.engine, resolved, "none", whole=text, at_once=None if paced else at_once
+        )
 
-    def open(self, plan: Plan, granularity: Granularity) -> Utterance:
+    def open(self, resolved: ResolvedRequest, granularity: Granularity) -> Utterance:
         """A text that is yet to be written."""
-        return Utterance(self.engine, plan, granularity)
+        return Utterance(self.engine, resolved, granularity)
 
     def _language(self, spelling: str) -> str | None:
         if spelling.strip().lower() in ("auto", ""):
             return None
-        if "language" not in self.card.supports:
+        if "language" not in self.capabilities.supports:
             raise unsupported("language")
-        return find_language(spelling, self.card.languages)
+        return find_language(spelling, self.capabilities.languages)
 
     async def _clone_inline(self, script: Script, options: Options, uri: str) -> Script:
         script = self._transcribed(script, options, options.ref_text)
@@ -112,7 +126,7 @@ class Speaker:
             raise invalid("x_vector_only_mode", "false needs the clip's transcript, 'ref_text'")
         # A model that continues the clip cannot say how much of a duration is the clip's.
         unused = options.x_vector_only_mode or options.duration_tokens
-        used = "ref_text" in self.card.supports and not unused
+        used = "ref_text" in self.capabilities.supports and not unused
         return replace(script, ref_text=transcript if used else None)
 
     async def _clone(
@@ -123,7 +137,10 @@ class Speaker:
             text = options.input if unsplit and isinstance(options, SpeechRequest) else "a"
             sized = replace(script, text=text, clip=self.engine.prompter.blank_clip(samples))
             check_fit(
-                self.engine.prompter.prompt(sized), sized, self.card, self.engine.info.context
+                self.engine.prompter.prompt(sized),
+                sized,
+                self.capabilities,
+                self.engine.info.context,
             )
 
         clip = await self.clips.encode(file, digest, _padding(script, options), field, vet)
@@ -133,13 +150,15 @@ class Speaker:
         """The usual size, or less where the context would not hold so much text and its speech."""
         if options.raw or options.duration_tokens:
             return None
-        card = self.card
+        capabilities = self.capabilities
         notes = len(script.instructions or "") + len(script.ref_text or "")
         clip = len(script.clip.codes) if script.clip else anchor
-        taken = _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * card.extra_steps
-        cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * card.frame_seconds)
+        taken = (
+            _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * capabilities.extra_steps
+        )
+        cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * capabilities.frame_seconds)
         fits = max(_SMALLEST_SEGMENT, int((self.engine.info.context - taken) / cost))
-        return fits if card.designs_voices else min(fits, SEGMENT_SIZE)
+        return fits if capabilities.designs_voices else min(fits, SEGMENT_SIZE)
 
 
 def _unpack(uri: str) -> tuple[bytes, str]:

@@ -12,13 +12,13 @@ from motet.speech.events import (
     FinishReason,
     Flushed,
     GuardReason,
-    SentenceEnd,
-    SentenceStart,
+    SegmentEnd,
+    SegmentStart,
 )
-from motet.speech.guards import Sentence, draw_seed
+from motet.speech.guards import GuardedSegment, random_seed
 from motet.speech.lineup import Lineup
 from motet.speech.request import MAX_INPUT
-from motet.speech.resolved import Plan
+from motet.speech.resolved import ResolvedRequest
 from motet.text.splitter import Granularity
 
 STARVED_SECONDS = 10.0
@@ -38,19 +38,19 @@ class Utterance:
     def __init__(
         self,
         engine: Engine,
-        plan: Plan,
+        resolved: ResolvedRequest,
         granularity: Granularity,
         whole: str | None = None,
         at_once: int | None = None,
     ) -> None:
-        self.seed = draw_seed() if plan.options.seed is None else plan.options.seed
+        self.seed = random_seed() if resolved.options.seed is None else resolved.options.seed
         self.guard_stops: list[GuardReason] = []
         self.input_tokens = 0
         self.characters = 0
         self.queue_seconds: float | None = None
-        self._plan, self._whole = plan, whole
+        self._resolved, self._whole = resolved, whole
         self._fed_by_word = granularity == "token"
-        self._lineup = Lineup(engine, plan, granularity, self.seed, at_once)
+        self._lineup = Lineup(engine, resolved, granularity, self.seed, at_once)
         self._worst: FinishReason = "stop"
         self._ended = self._cancelled = False
         self._starving: asyncio.TimerHandle | None = None
@@ -123,7 +123,7 @@ class Utterance:
                         opened = True
                         if index == 0:
                             self.seed = head.job.sampling.seed  # another, if it was retried
-                        yield SentenceStart(index, "" if self._fed_by_word else head.text)
+                        yield SegmentStart(index, "" if self._fed_by_word else head.text)
                     if self._cancelled:
                         return
                     self._count_sent(pcm)
@@ -133,20 +133,22 @@ class Utterance:
                     return
                 self._account(head)
                 if opened:
-                    yield SentenceEnd(index, head.reason)
+                    yield SegmentEnd(index, head.reason)
                     index += 1
                 elif index == 0 or head.reason != "length":
                     raise self._no_audio(head)
             if self._whole is not None and not lineup.started:
                 lineup.first_text_at = time.monotonic()
-                silence = bytes(2 * round(NOTHING_SECONDS * self._plan.card.sample_rate))
-                for event in (SentenceStart(0, self._whole), silence, SentenceEnd(0, "stop")):
+                silence = bytes(
+                    2 * round(NOTHING_SECONDS * self._resolved.capabilities.sample_rate)
+                )
+                for event in (SegmentStart(0, self._whole), silence, SegmentEnd(0, "stop")):
                     if not self._cancelled:
                         yield event
         finally:
             self.cancel()
 
-    async def _next(self) -> Sentence | Flushed | None:
+    async def _next(self) -> GuardedSegment | Flushed | None:
         lineup = self._lineup
         while True:
             lineup.changed.clear()
@@ -161,8 +163,8 @@ class Utterance:
             raise head
         return head
 
-    def _no_audio(self, sentence: Sentence) -> RequestError:
-        enough = self._plan.card.extra_steps + 1
+    def _no_audio(self, sentence: GuardedSegment) -> RequestError:
+        enough = self._resolved.capabilities.extra_steps + 1
         if sentence.reason == "length" and sentence.job.max_steps < enough:
             return invalid("max_new_tokens", f"this model may need {enough} for its first sound")
         return RequestError("generation_failed", "The model gave no audio.")
@@ -173,11 +175,13 @@ class Utterance:
         self._lineup.write(text)
 
     def _count_sent(self, pcm: bytes) -> None:
-        seconds = len(pcm) / (2 * self._plan.card.sample_rate * self._plan.options.speed)
+        seconds = len(pcm) / (
+            2 * self._resolved.capabilities.sample_rate * self._resolved.options.speed
+        )
         self._lineup.plays_until = max(self._lineup.plays_until, time.monotonic()) + seconds
         self._put_off_starving()
 
-    def _account(self, sentence: Sentence) -> None:
+    def _account(self, sentence: GuardedSegment) -> None:
         self._lineup.retire()
         self.input_tokens += len(sentence.job.prompt.rows)
         self.guard_stops += sentence.guard_stops

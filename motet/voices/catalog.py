@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from motet.audio import clips
 from motet.errors import RequestError, explain, invalid
-from motet.models.prompt import Card
+from motet.models.prompt import Capabilities
 from motet.voices.store import MAX_NOTE, NAME, Voice, VoiceStore
 
 OPENAI_VOICES = frozenset(
@@ -34,10 +34,10 @@ class _Notes(BaseModel):
 class Voices:
     """Names are matched in any case. With no card, no model has a say: all stored voices count."""
 
-    def __init__(self, store: VoiceStore, card: Card | None) -> None:
+    def __init__(self, store: VoiceStore, capabilities: Capabilities | None) -> None:
         self._store = store
-        self._card = card
-        names = card.voices if card else ()
+        self._capabilities = capabilities
+        names = capabilities.voices if capabilities else ()
         self._presets = {name: Voice(id=name, type="preset", preset=name) for name in names}
         self._fallback = self._presets.get(_FAVOURITE_PRESET) or next(
             iter(self._presets.values()), None
@@ -140,22 +140,22 @@ class Voices:
             message = "Give exactly one of 'audio_sample', 'prompt' and 'preset'."
             raise RequestError(code, message, given[-1] if given else "audio_sample")
         source = given[0]
-        if self._card and not self._takes(_TYPES[source]):
+        if self._capabilities and not self._takes(_TYPES[source]):
             message = f"This model cannot make a voice from '{source}'."
             raise RequestError("unsupported_parameter", message, source)
-        if self._card and notes.preset and notes.preset not in self._presets:
+        if self._capabilities and notes.preset and notes.preset not in self._presets:
             message = f"Unknown preset. Available: {', '.join(sorted(self._presets))}."
             raise RequestError("voice_not_found", message, "preset")
         return source
 
     def _takes(self, type: str) -> bool:
-        assert self._card
+        assert self._capabilities
         if type == "audio_sample":
-            return "ref_audio" in self._card.supports
-        return self._card.designs_voices if type == "prompt" else bool(self._presets)
+            return "ref_audio" in self._capabilities.supports
+        return self._capabilities.designs_voices if type == "prompt" else bool(self._presets)
 
     def _usable(self, voice: Voice) -> bool:
-        if self._card is None:
+        if self._capabilities is None:
             return True
         return self._takes(voice.type) and (not voice.preset or voice.preset in self._presets)
 

@@ -10,7 +10,7 @@ from motet.bench.levels import Level
 from motet.bench.listener import Outcome
 from motet.bench.suites import SUITES, Schedule
 from motet.bench.summary import summarize
-from motet.bench.texts import Line
+from motet.bench.texts import TimedText
 from motet.cli import app
 from motet.errors import MotetError
 from tests.servers import TINY, start_server
@@ -37,7 +37,7 @@ def test_a_random_checkpoint_is_heard_unclipped_for_just_the_forced_length(name,
     workload = SUITES[name].workload
     with start_server(folder, *codec, "--max-streams", 2) as server:
         for clone in ("cached",) if "base" in name else (None, "fresh"):
-            body = workload.body(Line("The pilot found the keys.", 2.0), clone)
+            body = workload.body(TimedText("The pilot found the keys.", 2.0), clone)
             response = server.speak(**json.loads(body))
             assert response.status_code == 200, response.text
             samples = np.frombuffer(response.content, "<i2") / 32768

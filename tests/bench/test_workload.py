@@ -9,11 +9,11 @@ import pytest
 
 from motet.bench.client import Target
 from motet.bench.levels import Level, parse_levels
-from motet.bench.texts import Line, lines
+from motet.bench.texts import TimedText, lines
 from motet.bench.workload import Workload
 from motet.errors import MotetError
 
-LINE = Line("Hello there.", 4.0)
+LINE = TimedText("Hello there.", 4.0)
 
 
 def test_the_texts_are_distinct_and_of_the_stated_lengths():

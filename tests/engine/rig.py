@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from motet.engine import messages as m
-from motet.engine.core.startup import assemble
+from motet.engine.core.startup import start_engine
 from motet.engine.settings import Settings
 from motet.kv_cache.pool import PagePool
 from motet.models import registry
@@ -36,7 +36,7 @@ class Rig:
             "kv_cache_tokens": 4096,
         }
         with torch.inference_mode():
-            built = assemble(Settings(**defaults | settings), checkpoint.source, lambda: None)
+            built = start_engine(Settings(**defaults | settings), checkpoint.source, lambda: None)
         self.batcher, self.ready = built.batcher, built.ready
         self.scheduler = built.batcher.scheduler
         self.scheduler.costs.round = lambda _: 0  # admit all, however slow the test machine is

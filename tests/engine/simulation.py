@@ -12,31 +12,31 @@ import numpy as np
 from motet.engine import messages as m
 from motet.engine.core.batcher import Batcher
 from motet.engine.core.chunking import next_chunks
-from motet.engine.core.costs import Costs, Line
+from motet.engine.core.costs import Costs, LinearCost
 from motet.engine.core.scheduler import Scheduler
-from motet.engine.core.stream import Format
+from motet.engine.core.stream import FrameSpec
 from motet.engine.core.vocoder import Vocoder
 from motet.kv_cache.pool import PagePool
-from motet.models.prompt import Draw, Prompt, Sampling
+from motet.models.prompt import Prompt, Sampling, SamplingParams
 
-FORMAT = Format(codebooks=1, hop=8, sample_rate=100, silent_frames=1)  # frames of 80 ms
-GPU = Line(0.003, 0.00002), Line(0.0005, 0.00001)
-SLOW = Line(0.010, 0.002), Line(0.002, 0.001)
+SPEC = FrameSpec(codebooks=1, hop=8, sample_rate=100, silent_frames=1)  # frames of 80 ms
+GPU = LinearCost(0.003, 0.00002), LinearCost(0.0005, 0.00001)
+SLOW = LinearCost(0.010, 0.002), LinearCost(0.002, 0.001)
 
 
 def job(prompt, steps, **options):
     rows = np.array(prompt, np.int32)[:, None]
-    return m.Job(Prompt(rows), Sampling(Draw(), Draw()), steps, **options)
+    return m.Job(Prompt(rows), Sampling(SamplingParams(), SamplingParams()), steps, **options)
 
 
 class Device:
     """Stands in for the runner and the vocoder."""
 
     model = SimpleNamespace(columns=1)
-    format = FORMAT
+    spec = SPEC
     primed_frames = 0
     most = 256
-    lane = SimpleNamespace(seconds=0.0)
+    executor = SimpleNamespace(seconds=0.0)
     frames = Vocoder.frames
 
     def __init__(self, world, step, codec):
@@ -44,7 +44,7 @@ class Device:
         self.memory, self.chunks = {}, []
         self.busy_until = self.codec_until = 0.0
 
-    def prepare(self, plan):
+    def prepare(self, batch):
         pass
 
     def join(self, stream):
@@ -61,11 +61,11 @@ class Device:
         size = self.world.pool.page_size
         return stream.pages[position // size], position % size
 
-    def _run(self, plan):
-        for stream, start, end in plan.filling:
+    def _run(self, batch):
+        for stream, start, end in batch.prefill:
             assert tuple(stream.inputs(start, end)[:, 0]) == self._history(stream, end)[start:]
-        spans = [(s, s.prompt_length + n - 1, s.prompt_length + n) for s, n in plan.drawing]
-        for stream, start, end in plan.filling + spans:
+        spans = [(s, s.prompt_length + n - 1, s.prompt_length + n) for s, n in batch.decode]
+        for stream, start, end in batch.prefill + spans:
             history = self._history(stream, end)
             for position in range(start, end):
                 self.memory[self._place(stream, position)] = history[: position + 1]
@@ -75,8 +75,8 @@ class Device:
                 for position in range(end):
                     assert self.memory[self._place(stream, position)] == history[: position + 1]
 
-        rows = [[s.id * 1000 + n, n, 1, 0, 0] for s, n in plan.drawing] or [[0] * 5]
-        seconds = self.step(plan.rows)
+        rows = [[s.id * 1000 + n, n, 1, 0, 0] for s, n in batch.decode] or [[0] * 5]
+        seconds = self.step(batch.rows)
         self.busy_until = max(self.world.now, self.busy_until) + seconds
         pending = SimpleNamespace(
             end=self.busy_until,
@@ -99,7 +99,7 @@ class Device:
 
     def collect(self):
         chunks, self.chunks = self.chunks, []
-        return [(c.stream, bytes(2 * FORMAT.hop * (c.end - c.start))) for c in chunks]
+        return [(c.stream, bytes(2 * SPEC.hop * (c.end - c.start))) for c in chunks]
 
 
 class World:
@@ -146,12 +146,12 @@ class World:
         if not isinstance(event, m.Audio):
             self.ends[event.id] = event
             return
-        frames = len(event.pcm) // 2 // FORMAT.hop
+        frames = len(event.pcm) // 2 // SPEC.hop
         self.frames[event.id] += frames
         self.first_audio.setdefault(event.id, self.now - self.arrived[event.id])
         dry_at = self.dry_at.get(event.id, self.now)
         self.underruns[event.id] += self.now > dry_at
-        self.dry_at[event.id] = max(dry_at, self.now) + frames * FORMAT.frame_seconds
+        self.dry_at[event.id] = max(dry_at, self.now) + frames * SPEC.frame_seconds
 
     def check(self):
         """No slot or page is lost, and none is owned twice but for whole pages of a prompt."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from motet.engine import messages as m
-from motet.models.prompt import Draw, Sampling
+from motet.models.prompt import Sampling, SamplingParams
 from tests.engine.rig import Rig, rig_for
 from tests.goldens import CASES
 
@@ -15,9 +15,9 @@ BY_NAME = {str(case): case for case in CASES}
 ONE_OF_EACH = [BY_NAME[n] for n in ("qwen3-tts/dialect-auto", "moss-tts/long", "higgs-tts/plain")]
 
 
-def sampled(job, seed, draw=None):
-    draw = draw or Draw(1.2, 20, 0.95, 1.2)
-    return replace(job, sampling=Sampling(draw, Draw(0.5), seed), max_steps=24)
+def sampled(job, seed, params=None):
+    params = params or SamplingParams(1.2, 20, 0.95, 1.2)
+    return replace(job, sampling=Sampling(params, SamplingParams(0.5), seed), max_steps=24)
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
@@ -27,7 +27,9 @@ def test_draws_depend_on_the_seed_and_not_on_slot_neighbours_or_preemption(case)
     (alone,), (again,) = rig.run([job]), rig.run([job])
     assert alone.chunks == again.chunks
 
-    others = [sampled(job, seed, Draw(0.4 * seed, seed, 1 - seed / 9)) for seed in range(1, 4)]
+    others = [
+        sampled(job, seed, SamplingParams(0.4 * seed, seed, 1 - seed / 9)) for seed in range(1, 4)
+    ]
     rig.empty_cache(len(job.prompt.rows) + 32)
     *neighbours, beside = rig.run([*others, job], stagger=1)
     np.testing.assert_array_equal(beside.end.codes, alone.end.codes)
@@ -37,20 +39,27 @@ def test_draws_depend_on_the_seed_and_not_on_slot_neighbours_or_preemption(case)
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_the_first_sound_is_decoded_at_once_and_before_any_later_step(case):
     rig = rig_for(case.checkpoint)
-    id, format = rig.submit(rig.job(case)), rig.batcher.vocoder.format
+    id, spec = rig.submit(rig.job(case)), rig.batcher.vocoder.spec
     stream = rig.batcher.streams[id]
     while stream.decoded <= stream.quiet_frames:
         rig.turn()
-    assert stream.launched == format.opening_steps
-    assert stream.frames == stream.decoded == stream.quiet_frames + format.silent_frames + 1
+    assert stream.launched == spec.opening_steps
+    assert stream.frames == stream.decoded == stream.quiet_frames + spec.silent_frames + 1
     rig.drain()
 
 
 def test_extreme_settings_mean_what_they_say():
     case = BY_NAME["qwen3-tts/dialect-auto"]
     rig = rig_for(case.checkpoint)
-    draws = [Draw(0), Draw(1, top_p=1e-300), Draw(1), Draw(1, top_k=2**31 - 1)]
-    greedy, narrowest, free, widest = rig.run([sampled(rig.job(case), 1, draw) for draw in draws])
+    choices = [
+        SamplingParams(0),
+        SamplingParams(1, top_p=1e-300),
+        SamplingParams(1),
+        SamplingParams(1, top_k=2**31 - 1),
+    ]
+    greedy, narrowest, free, widest = rig.run(
+        [sampled(rig.job(case), 1, params) for params in choices]
+    )
     np.testing.assert_array_equal(narrowest.end.codes, greedy.end.codes)
     np.testing.assert_array_equal(widest.end.codes, free.end.codes)
 
@@ -98,7 +107,7 @@ def test_a_request_that_goes_non_finite_fails_alone(where):
             rig.turn()
         vocoder, slot = rig.batcher.vocoder, rig.batcher.streams[victim].slot
         with torch.inference_mode():
-            vocoder.lane.do(lambda: vocoder._state[slot].fill_(torch.nan))
+            vocoder.executor.do(lambda: vocoder._state[slot].fill_(torch.nan))
     rig.drain()
     assert rig.heard[victim].end.code == "generation_failed"
     for heard in (rig.heard[neighbour], *rig.run([good, good])):

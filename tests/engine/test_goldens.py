@@ -48,7 +48,9 @@ def test_in_a_pool_so_small_that_streams_are_preempted(checkpoint):
     rig = rig_for(checkpoint)
     cases = [case for case in checkpoint.cases for _ in range(2)]
     jobs = [rig.job(case) for case in cases]
-    steps = [len(case.tensors["codes"]) + rig.prompter.card.extra_steps + 2 for case in cases]
+    steps = [
+        len(case.tensors["codes"]) + rig.prompter.capabilities.extra_steps + 2 for case in cases
+    ]
     rig.empty_cache(max(len(job.prompt.rows) + n for job, n in zip(jobs, steps, strict=True)))
     before = rig.scheduler.preemptions
     check(cases, jobs, rig.run(jobs))

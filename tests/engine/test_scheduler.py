@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from motet.engine import messages as m
-from motet.engine.core.costs import Costs, Line
+from motet.engine.core.costs import Costs, LinearCost
 from motet.engine.core.scheduler import QUEUE_SECONDS
 from tests.engine.simulation import GPU, SLOW, World, job
 
@@ -21,7 +21,7 @@ def test_nothing_leaks_or_starves_under_random_arrivals_cancellations_and_shorta
     for _ in range(50):
         prompt = rng.choice(voices) + [rng.randrange(9) for _ in range(rng.randint(0, 10))]
         steps = rng.randint(1, 30)
-        options = {"paced": rng.random() < 0.7, "accepted": rng.random() < 0.2}
+        options = {"paced": rng.random() < 0.7, "continuation": rng.random() < 0.2}
         wanted[world.submit(job(prompt, steps, **options))] = steps
         world.run(rng.expovariate(10))
         other = rng.choice([*world.batcher.streams, 0])
@@ -90,7 +90,7 @@ def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
 
 
 def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one():
-    world = World((GPU[0], Line(0.0005, 0.0004)), slots=2, pages=100, checked=False)
+    world = World((GPU[0], LinearCost(0.0005, 0.0004)), slots=2, pages=100, checked=False)
     world.submit(job([1], 80))
     batcher, world.tick = world.batcher, 0.0001
     world.run(0.1)
@@ -103,7 +103,7 @@ def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one(
     id = world.submit(job([2], 2))
     while batcher.steps[0] is held_up:
         world.run(world.tick)
-    assert id in [stream.id for stream, _ in batcher.steps[0].plan.drawing]
+    assert id in [stream.id for stream, _ in batcher.steps[0].batch.decode]
 
 
 def test_rows_that_would_spill_into_a_slower_bucket_wait_for_the_next_step():
@@ -144,7 +144,7 @@ def test_a_wait_for_a_slot_is_limited_but_accepted_work_goes_first_and_is_never_
     world.run(0.05)
     world.batcher.handle(m.Pause(holder, True))
     waiting, surplus = world.submit(job([2], 2)), world.submit(job([3], 2))
-    later = world.submit(job([4], 2, accepted=True))
+    later = world.submit(job([4], 2, continuation=True))
     world.run(0.05)
     assert world.ends.keys() == {surplus}
     assert next(iter(world.scheduler.waiting)).id == later
@@ -167,7 +167,9 @@ def test_live_text_waits_for_its_words_and_what_exists_is_heard_meanwhile():
 
 
 def test_a_codec_that_waits_its_turn_on_the_device_is_not_taken_for_a_slow_one():
-    shared, apart = (Costs(Line(0.005, 2e-5), Line(0.002, 1e-5), parallel=p) for p in (False, True))
+    shared, apart = (
+        Costs(LinearCost(0.005, 2e-5), LinearCost(0.002, 1e-5), parallel=p) for p in (False, True)
+    )
     for _ in range(200):
         shared.observe_codec(8, 0.03)
         apart.observe_codec(8, 0.03)

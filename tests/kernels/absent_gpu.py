@@ -11,7 +11,7 @@ from motet.kernels.cuda.fused import fused
 from motet.kernels.cuda.launch import compile_ahead
 from motet.kernels.reference.attention import rope_table
 from motet.kernels.reference.conv import Signal, Snake
-from motet.kernels.reference.sampler import Draws
+from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 
 CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
@@ -51,7 +51,7 @@ def launch_layers(kernels):
         attend(empty(count, 4096), empty(9, 2, 8, 8, 128), rows)
 
     logits = empty(64, 1, 2048, dtype=torch.float32)
-    kernels.sampler()(logits, Draws(ints, logits[:, 0, :4], ints.long(), ints), 0)
+    kernels.sampler()(logits, SamplingBatch(ints, logits[:, 0, :4], ints.long(), ints), 0)
 
     for channels, rate in ((768, 8), (384, 160), (192, 640), (96, 1920)):
         layout, snake = StateLayout(), Snake(*empty(2, channels, dtype=torch.float32))

@@ -77,7 +77,7 @@ def check_unit(channels, rate, dilation, lag, dtype):
         (2, 3, 2, 5, {"dilation": 9, "lag": 4}),  # the history is longer than a chunk
         (6, 2, 40, 4, {"upsample": 3, "keep_raw": True, "lag": 1}),
         (12, 1, 12, 3, {"keep_raw": True}),
-        (1, 7, 1, 8, {"snake": False, "wide": True}),
+        (1, 7, 1, 8, {"snake": False, "fp32_out": True}),
     ],
 )
 def test_conv_matches_its_twin(out, taps, channels, rate, options, dtype):

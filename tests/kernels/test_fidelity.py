@@ -25,20 +25,20 @@ def results(name, kernels, dtype, frames=FRAMES):
     recorded = []
 
     class Forced(Sampler):
-        def __call__(self, logits, draws, channel, seen=None):
+        def __call__(self, logits, sampling, channel, seen=None):
             recorded.append(logits.nan_to_num(torch.nan, neginf=0).flatten())
-            ids = (draws.slots * 37 + channel) % min(logits.shape[2], 1024)
+            ids = (sampling.slots * 37 + channel) % min(logits.shape[2], 1024)
             return ids[:, None].repeat(1, logits.shape[1])
 
-    on = Placement(DEVICE, dtype, replace(kernels, sampler=Forced))
-    loaded, sampling = load(name, on, on)
+    placement = Placement(DEVICE, dtype, replace(kernels, sampler=Forced))
+    loaded, sampling = load(name, placement, placement)
     found = {}
     for rows in ROWS:
         recorded.clear()
-        step_of(loaded.model, sampling, on, rows, context=40)()
+        step_of(loaded.model, sampling, placement, rows, context=40)()
         found[f"logits of {rows} rows"] = torch.cat(recorded)
     for n in frames:  # the error of a single frame is largely chance
-        calls = [decode_of(loaded, on, n)() for _ in range(max(frames) // n)]
+        calls = [decode_of(loaded, placement, n)() for _ in range(max(frames) // n)]
         found[f"waveform, {n} frames a call"] = torch.cat(calls)
     return found
 

@@ -13,7 +13,7 @@ from tests.kernels.batches import CUDA, assert_close, ints, lengthy, normal
 
 KINDS = {
     "plain": {},
-    "norm": {"rms_eps": 1e-6, "wide": True},
+    "norm": {"rms_eps": 1e-6, "fp32_out": True},
     "swiglu": {"rms_eps": 1e-6, "activation": "swiglu", "bias": True},
     "gelu": {"activation": "gelu", "bias": True, "residual": True},
     "silu": {"activation": "silu", "residual": True},
@@ -29,7 +29,7 @@ def check(rows, columns, depth, dtype, bias=False, residual=False, **options):
     fused = TritonLinear(weight, bias, **options)
     fused.following = TritonLinear(weight)
     found = fused(x, residual)
-    assert found.dtype == (torch.float32 if fused.wide else dtype)
+    assert found.dtype == (torch.float32 if fused.fp32_out else dtype)
     assert_close(found, twin(x.float(), residual), dtype)
 
 

@@ -15,7 +15,9 @@ def test_bfloat16_weights_are_packed_and_give_the_float32_result(rows, out, widt
     weight = (torch.randn(out, width) * 0.02).bfloat16().float()
     bias, x, residual = torch.randn(out), torch.randn(rows, width), torch.randn(rows, out // 2)
     options = {"norm": torch.randn(width), "rms_eps": 1e-6, "activation": "swiglu"}
-    packed, plain = (on.linear(weight, bias, **options) for on in (PACKING, Placement()))
+    packed, plain = (
+        placement.linear(weight, bias, **options) for placement in (PACKING, Placement())
+    )
     assert isinstance(packed, PackedLinear)
     torch.testing.assert_close(packed(x, residual), plain(x, residual))
 

@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from motet.kernels.reference.sampler import Draws, Sampler
+from motet.kernels.reference.sampler import Sampler, SamplingBatch
 from tests.kernels.batches import CUDA, DEVICE, ints, normal
 
 # temperature, top-k, top-p, penalty
@@ -30,40 +30,40 @@ def fused():
     return TritonSampler()
 
 
-def draws_of(settings, slots=None):
+def batch_of(settings, slots=None):
     """Every field is strided, as it is in a table of slots."""
     count = len(settings)
     seeds = torch.randint(-(2**63), 2**63 - 1, (count, 3)).to(DEVICE)[:, 1]
     steps = torch.randint(0, 5000, (count, 5), dtype=torch.int32).to(DEVICE)[:, 2]
     settings = torch.tensor([(0, *row) for row in settings], device=DEVICE)[:, 1:]
-    return Draws(ints(slots or torch.randperm(count).tolist()), settings, seeds, steps)
+    return SamplingBatch(ints(slots or torch.randperm(count).tolist()), settings, seeds, steps)
 
 
 @pytest.mark.parametrize(("vocab", "channels"), [(34, 2), (3072, 1)])
 def test_the_fused_sampler_draws_what_its_twin_draws(fused, vocab, channels):
-    draws = draws_of(SETTINGS * (100 if CUDA else 1))
-    rows = len(draws.slots)
+    sampling = batch_of(SETTINGS * (100 if CUDA else 1))
+    rows = len(sampling.slots)
     logits = normal(rows, channels, vocab + 3, scale=2)[..., :vocab]
     logits[:, :, 3:9] = -torch.inf
     logits[::2] = logits[::2].round()  # many ties, of 0 with -0 too
     seen = (normal(rows, channels, vocab + 1) > 0).to(torch.uint8)[..., :vocab]
-    assert torch.equal(fused(logits, draws, 7, seen), Sampler()(logits, draws, 7, seen))
+    assert torch.equal(fused(logits, sampling, 7, seen), Sampler()(logits, sampling, 7, seen))
 
 
 def test_the_drawn_id_is_stored_and_embedded(fused, dtype):
-    draws, logits, table = draws_of(SETTINGS[:2]), normal(2, 34), normal(34, 12, dtype=dtype)
+    sampling, logits, table = batch_of(SETTINGS[:2]), normal(2, 34), normal(34, 12, dtype=dtype)
     found, expected = ints([[-1] * 3] * 2), ints([[-1] * 3] * 2)
-    embedded = fused.and_embed(logits, draws, 1, found[:, 1], table)
-    assert torch.equal(embedded, Sampler().and_embed(logits, draws, 1, expected[:, 1], table))
+    embedded = fused.and_embed(logits, sampling, 1, found[:, 1], table)
+    assert torch.equal(embedded, Sampler().and_embed(logits, sampling, 1, expected[:, 1], table))
     assert torch.equal(found, expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's numpy
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
 def test_any_logits_give_a_valid_id(fused, junk):
-    draws = draws_of([SETTINGS[2], (0, 0, 0, 0)])  # the spare slot's settings are zeros
+    sampling = batch_of([SETTINGS[2], (0, 0, 0, 0)])  # the spare slot's settings are zeros
     for sampler in (fused, Sampler()):
-        ids = sampler(torch.full((2, 1, 34), junk, device=DEVICE), draws, 0)
+        ids = sampler(torch.full((2, 1, 34), junk, device=DEVICE), sampling, 0)
         assert ((ids >= 0) & (ids < 34)).all()
 
 
@@ -81,10 +81,12 @@ def test_draws_follow_the_distribution_that_transformers_defines(settings, varyi
     rows, channels = (1, count) if varying == "channel" else (count, 1)
     counter = torch.arange(rows, dtype=torch.int32, device=DEVICE)
     seeds, steps = counter.long() * (varying == "seed"), counter * (varying == "step")
-    draws = Draws(counter, torch.tensor(settings, device=DEVICE).expand(rows, 4), seeds, steps)
+    sampling = SamplingBatch(
+        counter, torch.tensor(settings, device=DEVICE).expand(rows, 4), seeds, steps
+    )
     seen = torch.zeros(vocab, dtype=torch.uint8).index_fill(0, earlier[0], 1)
     logits, seen = (t.to(DEVICE).expand(rows, channels, vocab) for t in (logits, seen))
-    found = sampler(logits, draws, 0, seen).flatten().bincount(minlength=vocab).cpu()
+    found = sampler(logits, sampling, 0, seen).flatten().bincount(minlength=vocab).cpu()
 
     kept = expected > 0
     assert not found[~kept].any()
@@ -93,9 +95,11 @@ def test_draws_follow_the_distribution_that_transformers_defines(settings, varyi
 
 
 def test_a_draw_depends_on_neither_slot_nor_neighbours():
-    draws, logits = draws_of(SETTINGS), normal(len(SETTINGS), 3, 34)
-    together = Sampler()(logits, draws, 0)
-    for row, slot in enumerate(draws.slots.tolist()):
-        own = (field[slot : slot + 1] for field in (draws.settings, draws.seeds, draws.steps))
-        alone = Sampler()(logits[row : row + 1], Draws(ints([0]), *own), 0)
+    sampling, logits = batch_of(SETTINGS), normal(len(SETTINGS), 3, 34)
+    together = Sampler()(logits, sampling, 0)
+    for row, slot in enumerate(sampling.slots.tolist()):
+        own = (
+            field[slot : slot + 1] for field in (sampling.settings, sampling.seeds, sampling.steps)
+        )
+        alone = Sampler()(logits[row : row + 1], SamplingBatch(ints([0]), *own), 0)
         assert torch.equal(alone[0], together[row])

@@ -28,8 +28,8 @@ pytestmark = pytest.mark.skipif(not MODEL, reason="MOTET_CHECK_MODEL names no ch
 
 
 @pytest.fixture(scope="module")
-def card():
-    return registry.prompter(registry.find(MODEL, CODEC)).card
+def capabilities():
+    return registry.prompter(registry.find(MODEL, CODEC)).capabilities
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +45,17 @@ def clip():
 
 
 @pytest.fixture(params=["own-voice", "clip", "clip-and-transcript"])
-def voice(request, card):
+def voice(request, capabilities):
     """The options that choose a voice, in each way that the checkpoint has."""
     if request.param == "own-voice":
-        if card.needs_clip:
+        if capabilities.needs_clip:
             pytest.skip("it has no voice of its own")
-        return {"instructions": "A calm woman with a clear voice."} if card.designs_voices else {}
-    if "ref_audio" not in card.supports:
+        return (
+            {"instructions": "A calm woman with a clear voice."}
+            if capabilities.designs_voices
+            else {}
+        )
+    if "ref_audio" not in capabilities.supports:
         pytest.skip("it does not clone")
     transcript = CLIP_TEXT if request.param == "clip-and-transcript" else None
     return {"ref_audio": request.getfixturevalue("clip"), "ref_text": transcript}

@@ -125,7 +125,7 @@ from motet.models import registry
 for name in sys.argv[1:]:
     try:
         source = registry.find(name)
-        print(source.name, registry.prompter(source).card.task_type, source.folder)
+        print(source.name, registry.prompter(source).capabilities.task_type, source.folder)
     except StartupError as error:
         print(error)
 """

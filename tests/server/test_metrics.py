@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from motet.server import request_metrics as record_module
+from motet.server import request_metrics as request_metrics
 from motet.server.metrics import Metrics
-from motet.server.request_metrics import Record
+from motet.server.request_metrics import RequestMetrics
 from tests.server.wire import KEY
 from tests.servers import eventually
 
@@ -82,10 +82,10 @@ def test_a_request_writes_one_line_without_its_text_or_the_key(small_server):
 def test_underruns_are_gaps_that_the_server_caused(monkeypatch, paced, script, underruns):
     now = time.monotonic()
     monkeypatch.setattr(
-        record_module, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: now})
+        request_metrics, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: now})
     )
     metrics = Metrics()
-    with Record(metrics, "ws", "id", paced, lambda _: None) as record:
+    with RequestMetrics(metrics, "ws", "id", paced, lambda _: None) as record:
         for now, seconds in script:  # noqa: B007
             record.rest() if seconds is None else record.audio(seconds)
     assert metrics.registry.get_sample_value("motet_underruns_total") == underruns

@@ -8,7 +8,7 @@ import socket
 import httpx
 import uvloop
 
-from motet.server.listener import doors, listen
+from motet.server.listener import accept_sockets, listen
 from tests.servers import TINY, start_server
 
 COUNTS_GARBAGE = """
@@ -45,7 +45,7 @@ def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop():
 
     async def burst(stack):
         listener = listen("127.0.0.1", 0)
-        for door in doors(listener):
+        for door in accept_sockets(listener):
             server = await asyncio.get_running_loop().create_server(Door, sock=door)
             stack.callback(server.close)
         for _ in range(64):

@@ -16,9 +16,9 @@ from motet.engine.messages import Audio, Cancel, Encode, Encoded, Feed, Finished
 from motet.engine.settings import Settings
 from motet.models import registry
 from motet.models.prompt import EncodedClip
-from motet.speech.events import SentenceStart
+from motet.speech.events import SegmentStart
 from motet.speech.request import Options
-from motet.speech.service import Speaker
+from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 from tests.servers import FIXTURES
 
@@ -73,10 +73,10 @@ class ScriptedEngine(Engine):
     def sent(self, kind):
         return [command for command in self.commands if isinstance(command, kind)]
 
-    def play(self, index, samples, cushion=0.0):
-        step = self.frames_a_chunk * self.prompter.card.hop
+    def play(self, index, samples, prebuffer=0.0):
+        step = self.frames_a_chunk * self.prompter.capabilities.hop
         for start in range(0, len(samples), step):
-            self._route(Audio(self.ids[index], samples[start : start + step].tobytes(), cushion))
+            self._route(Audio(self.ids[index], samples[start : start + step].tobytes(), prebuffer))
 
     def finish(self, index, frames=1, reason="stop"):
         codes = np.full(
@@ -106,7 +106,7 @@ class ScriptedEngine(Engine):
                 super()._send(command)
 
     def _speak(self, index):
-        job, hop = self.jobs[index], self.prompter.card.hop
+        job, hop = self.jobs[index], self.prompter.capabilities.hop
         if (samples := self.says(job)) is not None:
             kept = samples[: job.max_steps * hop]
             self.play(index, kept)
@@ -117,11 +117,11 @@ def scripted(*takes, model=CUSTOM, folder=None, **how):
     """A speaker whose model says each take in turn, and then the last one for ever."""
     takes = list(takes or [tone(0.8)])
     engine = ScriptedEngine(model, lambda _: takes.pop(0) if takes[1:] else takes[0], **how)
-    return Speaker(engine, VoiceStore(folder))
+    return SpeechService(engine, VoiceStore(folder))
 
 
-async def plan_for(speaker, **fields):
-    return await speaker.plan(Options.parse(fields))
+async def resolve_for(service, **fields):
+    return await service.resolve(Options.parse(fields))
 
 
 class Heard:
@@ -141,11 +141,11 @@ class Heard:
 
     @property
     def texts(self):
-        return [event.text for event in self.events if isinstance(event, SentenceStart)]
+        return [event.text for event in self.events if isinstance(event, SegmentStart)]
 
 
-async def hear(speaker, text="Hello there.", paced=True, **fields):
-    heard = Heard(speaker.speak(await plan_for(speaker, **fields), text, paced=paced))
+async def hear(service, text="Hello there.", paced=True, **fields):
+    heard = Heard(service.speak(await resolve_for(service, **fields), text, paced=paced))
     await heard.task
     return heard
 

@@ -6,7 +6,7 @@ import pytest
 from motet.audio.silence import SilenceGate
 from motet.engine.messages import Cancel, Retime
 from motet.errors import RequestError
-from motet.speech.events import SentenceEnd
+from motet.speech.events import SegmentEnd
 from tests.speech.scripted import (
     BASE,
     CUSTOM,
@@ -16,8 +16,8 @@ from tests.speech.scripted import (
     Heard,
     hear,
     hush,
-    plan_for,
     prompter,
+    resolve_for,
     scripted,
     seconds,
     settle,
@@ -30,15 +30,15 @@ def take(*parts):
 
 
 async def test_room_tone_after_the_words_is_stopped_and_the_slot_freed():
-    speaker = scripted(None)
-    heard = Heard(speaker.speak(await plan_for(speaker), "Hello there."))
+    service = scripted(None)
+    heard = Heard(service.speak(await resolve_for(service), "Hello there."))
     await settle()
-    speaker.engine.play(0, take(tone(0.8), hush(3.2)))
+    service.engine.play(0, take(tone(0.8), hush(3.2)))
     await heard.task
-    assert heard.events[-1] == SentenceEnd(0, "guard")
+    assert heard.events[-1] == SegmentEnd(0, "guard")
     assert (heard.utterance.guard_stops, seconds(heard.pcm)) == (["silence"], 1.8)
-    assert speaker.engine.sent(Cancel) == [Cancel(speaker.engine.ids[0])]
-    assert not speaker.engine.busy
+    assert service.engine.sent(Cancel) == [Cancel(service.engine.ids[0])]
+    assert not service.engine.busy
 
 
 async def test_babble_is_stopped_at_six_seconds_and_one_a_token():
@@ -58,10 +58,10 @@ async def test_slow_speech_with_long_pauses_is_left_whole():
 
 
 async def test_later_segments_go_on_after_a_guard_and_the_worst_reason_counts():
-    speaker = scripted(take(tone(0.8), hush(8)), tone(0.8))
-    heard = await hear(speaker, "Some words here. " * 50)
-    ends = [event for event in heard.events if isinstance(event, SentenceEnd)]
-    assert ends == [SentenceEnd(0, "guard"), SentenceEnd(1, "stop")]
+    service = scripted(take(tone(0.8), hush(8)), tone(0.8))
+    heard = await hear(service, "Some words here. " * 50)
+    ends = [event for event in heard.events if isinstance(event, SegmentEnd)]
+    assert ends == [SegmentEnd(0, "guard"), SegmentEnd(1, "stop")]
     assert heard.utterance.finish_reason == "guard"
 
 
@@ -79,18 +79,18 @@ async def test_a_requested_duration_is_allowed_half_as_much_again():
 
 @pytest.mark.parametrize("failure", [hush(4), hush(0)], ids=["silence", "no audio"])
 async def test_a_failure_that_nobody_heard_is_tried_again_with_the_seed_reported(failure):
-    speaker = scripted(failure, tone(0.8))
-    heard = await hear(speaker)
-    first, second = (job.sampling.seed for job in speaker.engine.jobs)
+    service = scripted(failure, tone(0.8))
+    heard = await hear(service)
+    first, second = (job.sampling.seed for job in service.engine.jobs)
     assert (heard.pcm, heard.utterance.finish_reason) == (tone(0.8).tobytes(), "stop")
     assert first != second == heard.utterance.seed
 
 
 @pytest.mark.parametrize(("fields", "tries"), [({}, 2), ({"seed": 1}, 1)])
 async def test_there_is_one_retry_at_most_and_none_with_a_seed(fields, tries):
-    speaker = scripted(hush(4))
-    heard = await hear(speaker, **fields)
-    assert (len(speaker.engine.jobs), heard.utterance.finish_reason) == (tries, "guard")
+    service = scripted(hush(4))
+    heard = await hear(service, **fields)
+    assert (len(service.engine.jobs), heard.utterance.finish_reason) == (tries, "guard")
     assert seconds(heard.pcm) == 0.02
 
 
@@ -109,10 +109,10 @@ async def test_no_audio_at_all_is_a_failure(fields):
 
 
 async def test_too_few_steps_for_a_first_frame_are_the_caller_s_mistake():
-    speaker = scripted(None, model=MOSS)
-    heard = Heard(speaker.speak(await plan_for(speaker, max_new_tokens=3), "Hello."))
+    service = scripted(None, model=MOSS)
+    heard = Heard(service.speak(await resolve_for(service, max_new_tokens=3), "Hello."))
     await settle()
-    speaker.engine.finish(0, frames=0, reason="length")
+    service.engine.finish(0, frames=0, reason="length")
     with pytest.raises(RequestError) as refusal:
         await heard.task
     assert (refusal.value.code, refusal.value.param) == ("invalid_value", "max_new_tokens")
@@ -127,22 +127,22 @@ async def test_the_lead_in_is_trimmed_and_a_soft_first_consonant_kept(lead):
 
 async def test_the_engine_is_told_how_far_trimming_has_put_it_behind(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
-    speaker = scripted(take(hush(0.42), tone(0.38)))
-    await hear(speaker, speed=2)
-    assert speaker.engine.sent(Retime)[-1].starts_at == pytest.approx(100 - 0.4 / 2)
+    service = scripted(take(hush(0.42), tone(0.38)))
+    await hear(service, speed=2)
+    assert service.engine.sent(Retime)[-1].starts_at == pytest.approx(100 - 0.4 / 2)
 
 
 @pytest.mark.parametrize(
-    ("cushion", "chunks"), [(0.01, [0.05, 0.08, 0.08]), (0.1, [0.13, 0.08]), (0.8, [0.21])]
+    ("prebuffer", "chunks"), [(0.01, [0.05, 0.08, 0.08]), (0.1, [0.13, 0.08]), (0.8, [0.21])]
 )
-async def test_playback_starts_once_trimming_leaves_the_engines_cushion(cushion, chunks):
-    speaker = scripted(None, frames_a_chunk=1)
-    heard = Heard(speaker.speak(await plan_for(speaker), "Hello."))
+async def test_playback_starts_once_trimming_leaves_the_engines_cushion(prebuffer, chunks):
+    service = scripted(None, frames_a_chunk=1)
+    heard = Heard(service.speak(await resolve_for(service), "Hello."))
     await settle()
     for frame in np.split(take(hush(0.05), tone(0.19)), 3):
-        speaker.engine.play(0, frame, cushion)
+        service.engine.play(0, frame, prebuffer)
         await settle()
-    speaker.engine.finish(0)
+    service.engine.finish(0)
     await heard.task
     assert [seconds(event) for event in heard.events if isinstance(event, bytes)] == chunks
 
@@ -157,10 +157,10 @@ async def test_pauses_that_the_text_asks_for_are_kept():
 
 @pytest.mark.parametrize("text", [".", "…", "🙂", " -- ** _", "." * 2000])
 async def test_nothing_to_say_is_brief_silence_and_runs_no_model(text):
-    speaker = scripted()
-    heard = await hear(speaker, text)
+    service = scripted()
+    heard = await hear(service, text)
     assert (heard.pcm, heard.utterance.finish_reason) == (bytes(4800), "stop")
-    assert speaker.engine.commands == []
+    assert service.engine.commands == []
 
 
 async def test_a_tag_alone_is_something_to_say():
@@ -171,9 +171,9 @@ async def test_a_tag_alone_is_something_to_say():
 async def test_raw_is_exactly_one_untouched_generation():
     said = take(hush(4), tone(40))
     for text in (" Many words. " * 100, "."):
-        speaker = scripted(said)
-        heard = await hear(speaker, text, raw=True, seed=-7, max_new_tokens=600)
-        (job,) = speaker.engine.jobs
+        service = scripted(said)
+        heard = await hear(service, text, raw=True, seed=-7, max_new_tokens=600)
+        (job,) = service.engine.jobs
         assert (heard.pcm, heard.texts) == (said.tobytes(), [text])
         assert (job.sampling.seed, job.max_steps) == (-7, 600)
 

@@ -7,7 +7,7 @@ import pytest
 from motet.audio import clips
 from motet.engine.messages import Cancel, Encode
 from motet.errors import RequestError
-from motet.models.prompt import Draw
+from motet.models.prompt import SamplingParams
 from motet.speech.clip_cache import ClipCache
 from motet.speech.request import SpeechRequest
 from motet.text.languages import _NAMES
@@ -20,8 +20,8 @@ from tests.speech.scripted import (
     RATE,
     SMALL,
     hear,
-    plan_for,
     prompter,
+    resolve_for,
     scripted,
     settle,
     tone,
@@ -62,121 +62,129 @@ def uri(clip):
     ids=lambda value: getattr(value, "name", None),
 )
 async def test_what_the_model_cannot_honour_never_reaches_the_engine(model, fields, code, param):
-    speaker = scripted(model=model)
+    service = scripted(model=model)
     with pytest.raises(RequestError) as refusal:
-        await hear(speaker, **fields)
+        await hear(service, **fields)
     assert (refusal.value.code, refusal.value.param) == (code, param)
-    assert speaker.engine.commands == []
+    assert service.engine.commands == []
 
 
 @pytest.mark.parametrize("model", [SMALL, HIGGS])
 async def test_neutral_values_always_pass(model):
-    speaker, neutral = scripted(model=model), {"language": "Auto", "instructions": ""}
-    plan = await plan_for(speaker, **neutral, repetition_penalty=1)
-    assert (plan.script, plan.ignored) == ((await plan_for(speaker)).script, ())
+    service, neutral = scripted(model=model), {"language": "Auto", "instructions": ""}
+    resolved = await resolve_for(service, **neutral, repetition_penalty=1)
+    assert (resolved.script, resolved.ignored) == ((await resolve_for(service)).script, ())
 
 
 @pytest.mark.parametrize("spelling", ["English", "en", "EN-us", "en_GB"])
 async def test_a_language_has_many_spellings(spelling):
-    plan = await plan_for(scripted(), language=spelling, task_type="customvoice")
-    assert plan.script.language == "english"
+    resolved = await resolve_for(scripted(), language=spelling, task_type="customvoice")
+    assert resolved.script.language == "english"
 
 
 async def test_every_language_of_every_family_has_a_code():
-    assert {*prompter(MOSS).card.languages, *prompter(CUSTOM).card.languages} <= {*_NAMES.values()}
-    plan = await plan_for(scripted(model=MOSS), language="Persian (Farsi)")
-    assert plan.script.language == "persian"
+    assert {*prompter(MOSS).capabilities.languages, *prompter(CUSTOM).capabilities.languages} <= {
+        *_NAMES.values()
+    }
+    resolved = await resolve_for(scripted(model=MOSS), language="Persian (Farsi)")
+    assert resolved.script.language == "persian"
 
 
 async def test_sampling_fields_reach_their_stage_and_greedy_reaches_both():
-    speaker = scripted()
+    service = scripted()
     main = {"temperature": 0.5, "top_k": -1, "top_p": 0.7, "repetition_penalty": 1.3}
     sub = {"subtalker_temperature": 0.4, "subtalker_top_k": 7, "subtalker_top_p": 0.6}
-    plan = await plan_for(speaker, **main, **sub)
-    assert plan.draws == (Draw(0.5, 0, 0.7, 1.3), Draw(0.4, 7, 0.6))
-    plan = await plan_for(speaker, temperature=0, **sub)
-    assert [draw.temperature for draw in plan.draws] == [0, 0]
-    default = speaker.card.sampling
-    assert (await plan_for(speaker)).draws == (default.main, default.secondary)
+    resolved = await resolve_for(service, **main, **sub)
+    assert resolved.sampling == (SamplingParams(0.5, 0, 0.7, 1.3), SamplingParams(0.4, 7, 0.6))
+    resolved = await resolve_for(service, temperature=0, **sub)
+    assert [params.temperature for params in resolved.sampling] == [0, 0]
+    default = service.capabilities.sampling
+    assert (await resolve_for(service)).sampling == (default.main, default.secondary)
 
 
 async def test_the_way_to_cut_live_text_follows_the_model_and_the_options():
-    assert (await plan_for(scripted())).granularity(None) == "sentence"
-    assert (await plan_for(scripted(model=DESIGN))).granularity(None) == "none"
-    raw = await plan_for(scripted(), raw=True)
+    assert (await resolve_for(scripted())).granularity(None) == "sentence"
+    assert (await resolve_for(scripted(model=DESIGN))).granularity(None) == "none"
+    raw = await resolve_for(scripted(), raw=True)
     assert raw.granularity(None) == "none"
-    for plan, asked in [(raw, "sentence"), (await plan_for(scripted(model=MOSS)), "token")]:
+    for resolved, asked in [(raw, "sentence"), (await resolve_for(scripted(model=MOSS)), "token")]:
         with pytest.raises(RequestError) as refusal:
-            plan.granularity(asked)
+            resolved.granularity(asked)
         assert refusal.value.param == "split_granularity"
 
 
 async def test_a_prompt_that_can_never_fit_is_refused_before_its_clip_is_encoded():
-    speaker = scripted(model=MOSS, context=400)
+    service = scripted(model=MOSS, context=400)
     for fields in [{"ref_audio": uri(wav(tone(30)))}, {"ref_audio": uri(LOW), "raw": True}]:
         with pytest.raises(RequestError) as refusal:
-            await speaker.plan(SpeechRequest.parse({"input": "Many words. " * 99} | fields))
+            await service.resolve(SpeechRequest.parse({"input": "Many words. " * 99} | fields))
         assert refusal.value.code == "input_too_long"
-    assert speaker.engine.commands == []
+    assert service.engine.commands == []
 
 
 async def test_a_plan_keeps_none_of_a_request_s_bulk():
     bulk = {"ref_audio": uri(LOW), "model": "m" * 9999, "unknown": "u" * 9999}
-    plan = await plan_for(scripted(model=BASE), **bulk, speed=2, sample_rate=16000)
-    assert len(plan.options.model_dump_json()) < 1000
-    assert (plan.options.speed, plan.options.rate, plan.ignored) == (2, 16000, ("unknown",))
+    resolved = await resolve_for(scripted(model=BASE), **bulk, speed=2, sample_rate=16000)
+    assert len(resolved.options.model_dump_json()) < 1000
+    assert (resolved.options.speed, resolved.options.rate, resolved.ignored) == (
+        2,
+        16000,
+        ("unknown",),
+    )
 
 
 async def test_a_transcript_that_has_no_use_is_reported():
     for model, fields in [(MOSS, {"duration_tokens": 20}), (BASE, {"x_vector_only_mode": True})]:
-        plan = await plan_for(scripted(model=model), ref_audio=uri(LOW), ref_text="Hi.", **fields)
-        assert (plan.ignored, plan.script.ref_text) == (("ref_text",), None)
+        resolved = await resolve_for(
+            scripted(model=model), ref_audio=uri(LOW), ref_text="Hi.", **fields
+        )
+        assert (resolved.ignored, resolved.script.ref_text) == (("ref_text",), None)
 
 
 async def test_a_clip_that_will_be_continued_gets_half_a_second_of_silence_unless_raw():
-    speaker = scripted(model=BASE)
+    service = scripted(model=BASE)
     for fields in ({}, {"raw": True}):
-        await plan_for(speaker, ref_audio=uri(LOW), ref_text="Hi.", **fields)
-    padded, plain = (encode.samples for encode in speaker.engine.sent(Encode))
+        await resolve_for(service, ref_audio=uri(LOW), ref_text="Hi.", **fields)
+    padded, plain = (encode.samples for encode in service.engine.sent(Encode))
     assert np.array_equal(padded, np.concatenate([plain, np.zeros(RATE // 2)]))
 
 
 @pytest.mark.parametrize("model", [BASE, MOSS, HIGGS])
 async def test_a_voice_is_known_by_its_clip_and_never_by_a_name(model, tmp_path):
-    speaker = scripted(model=model, folder=tmp_path)
+    service = scripted(model=model, folder=tmp_path)
 
     async def codes(**fields):
-        return (await plan_for(speaker, **fields)).script.clip.codes.tobytes()
+        return (await resolve_for(service, **fields)).script.clip.codes.tobytes()
 
     low, high = [await codes(voice="anna", ref_audio=uri(clip)) for clip in (LOW, HIGH)]
     assert len(low) == len(high) and low != high
-    await speaker.voices.add("anna", audio_sample=LOW)
-    await speaker.voices.add("twin", audio_sample=LOW)
-    kept = await plan_for(speaker, voice="anna")
+    await service.voices.add("anna", audio_sample=LOW)
+    await service.voices.add("twin", audio_sample=LOW)
+    kept = await resolve_for(service, voice="anna")
     assert await codes(voice="anna") == await codes(voice="twin") == low
-    await speaker.voices.add("anna", audio_sample=HIGH)
+    await service.voices.add("anna", audio_sample=HIGH)
     assert await codes(voice="anna") == high
     assert kept.script.clip.codes.tobytes() == low
-    assert len(speaker.engine.sent(Encode)) == 2
+    assert len(service.engine.sent(Encode)) == 2
 
 
 async def test_requests_in_one_voice_share_the_work_at_once_and_later(monkeypatch):
-    speaker, loads, lookups, load = scripted(model=BASE), [], [], clips.load
+    service, loads, lookups, load = scripted(model=BASE), [], [], clips.load
     monkeypatch.setattr(clips, "load", lambda *args: loads.append(1) or load(*args))
-    speaker.clips.on_lookup = lookups.append
+    service.clips.on_lookup = lookups.append
     args = (LOW, "digest", 0.0, "ref_audio", lambda _: None)
-    await asyncio.gather(*(speaker.clips.encode(*args) for _ in range(8)))
-    await speaker.clips.encode(*args)
-    assert (len(loads), len(speaker.engine.sent(Encode))) == (1, 1)
+    await asyncio.gather(*(service.clips.encode(*args) for _ in range(8)))
+    await service.clips.encode(*args)
+    assert (len(loads), len(service.engine.sent(Encode))) == (1, 1)
     assert lookups == ["miss"] + ["hit"] * 8
 
 
 async def test_an_encoding_is_cancelled_only_when_its_last_request_leaves():
-    speaker = scripted(model=BASE)
-    engine = speaker.engine
+    service = scripted(model=BASE)
+    engine = service.engine
     engine.encodes_at_once = False
     args = (LOW, "digest", 0.0, "ref_audio", lambda _: None)
-    first, second = (asyncio.create_task(speaker.clips.encode(*args)) for _ in range(2))
+    first, second = (asyncio.create_task(service.clips.encode(*args)) for _ in range(2))
     while not engine.sent(Encode):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     for leaving, cancels in [(first, 0), (second, 1)]:
@@ -184,7 +192,7 @@ async def test_an_encoding_is_cancelled_only_when_its_last_request_leaves():
         await settle()
         assert len(engine.sent(Cancel)) == cancels
     engine.encodes_at_once = True
-    assert await speaker.clips.encode(*args) and not engine.busy
+    assert await service.clips.encode(*args) and not engine.busy
 
 
 async def test_the_cache_forgets_the_clip_least_lately_used():

@@ -7,7 +7,7 @@ import pytest
 from motet.engine.messages import Failed, Feed
 from motet.errors import RequestError
 from motet.models.prompt import Script
-from motet.speech.events import Flushed, SentenceEnd, SentenceStart
+from motet.speech.events import Flushed, SegmentEnd, SegmentStart
 from motet.text.splitter import weight
 from tests.speech.scripted import (
     CUSTOM,
@@ -16,8 +16,8 @@ from tests.speech.scripted import (
     MOSS,
     Heard,
     hear,
-    plan_for,
     prompter,
+    resolve_for,
     scripted,
     settle,
     tone,
@@ -26,20 +26,20 @@ from tests.speech.scripted import (
 LONG = " ".join(f"This is sentence number {n} of many." for n in range(100))
 
 
-async def listen(speaker, granularity="sentence", **fields):
-    return Heard(speaker.open(await plan_for(speaker, **fields), granularity))
+async def listen(service, granularity="sentence", **fields):
+    return Heard(service.open(await resolve_for(service, **fields), granularity))
 
 
 @pytest.mark.parametrize("text", [LONG, "and so on — " * 200, "x" * 1500, "没有标点的中文" * 99])
 @pytest.mark.parametrize("paced", [True, False])
 async def test_long_text_is_spoken_in_order_with_nothing_lost(text, paced):
-    speaker = scripted(*(tone(0.08, hertz=100 * n) for n in range(1, 9)))
-    heard = await hear(speaker, text, paced)
-    count, jobs = len(heard.texts), speaker.engine.jobs
+    service = scripted(*(tone(0.08, hertz=100 * n) for n in range(1, 9)))
+    heard = await hear(service, text, paced)
+    count, jobs = len(heard.texts), service.engine.jobs
     assert "".join(heard.texts).replace(" ", "") == text.replace(" ", "")
     assert count > 1 and max(map(weight, heard.texts)) <= 600
     assert heard.pcm == b"".join(tone(0.08, hertz=100 * (n + 1)).tobytes() for n in range(count))
-    assert [(job.accepted, job.paced) for job in jobs] == [(n > 0, paced) for n in range(count)]
+    assert [(job.continuation, job.paced) for job in jobs] == [(n > 0, paced) for n in range(count)]
     assert heard.utterance.input_tokens == sum(len(job.prompt.rows) for job in jobs)
     assert (heard.utterance.output_tokens, heard.utterance.queue_seconds) == (count, 0.25)
 
@@ -54,16 +54,16 @@ async def test_a_seed_gives_the_same_jobs_whole_or_piece_by_piece():
     heard.utterance.end()
     await heard.task
     one, other = (
-        [(job.sampling.seed, job.prompt.rows.tobytes()) for job in speaker.engine.jobs]
-        for speaker in (whole, pieces)
+        [(job.sampling.seed, job.prompt.rows.tobytes()) for job in service.engine.jobs]
+        for service in (whole, pieces)
     )
     assert one == other
     assert len({np.int64(seed) for seed, _ in one}) == len(one)
 
 
 async def test_the_next_sentence_is_made_while_this_one_plays_and_no_more():
-    speaker = scripted(None)
-    heard, engine = await listen(speaker), speaker.engine
+    service = scripted(None)
+    heard, engine = await listen(service), service.engine
     heard.utterance.write("One. Two. Three. Four. ")
     await settle()
     assert len(engine.jobs) == 1
@@ -75,48 +75,48 @@ async def test_the_next_sentence_is_made_while_this_one_plays_and_no_more():
 
 
 async def test_a_long_segment_takes_a_second_slot_only_near_its_end():
-    speaker = scripted(None)
-    heard = Heard(speaker.speak(await plan_for(speaker), LONG))
+    service = scripted(None)
+    heard = Heard(service.speak(await resolve_for(service), LONG))
     await settle()
     for expected in (1, 2):
-        speaker.engine.play(0, tone(20))
+        service.engine.play(0, tone(20))
         await settle()
-        assert len(speaker.engine.jobs) == expected
+        assert len(service.engine.jobs) == expected
     heard.utterance.cancel()
 
 
 async def test_a_file_keeps_a_bounded_batch_running():
-    speaker = scripted(None)
-    heard = Heard(speaker.speak(await plan_for(speaker), LONG * 10, paced=False, at_once=5))
+    service = scripted(None)
+    heard = Heard(service.speak(await resolve_for(service), LONG * 10, paced=False, at_once=5))
     await settle()
-    assert speaker.engine.busy == 1
-    speaker.engine.play(0, tone(0.16))
+    assert service.engine.busy == 1
+    service.engine.play(0, tone(0.16))
     await settle()
-    assert speaker.engine.busy == 5
+    assert service.engine.busy == 5
     for index in (3, 2, 1, 0):
-        assert len(speaker.engine.jobs) == 5
-        speaker.engine.play(index, tone(0.16))
-        speaker.engine.finish(index)
+        assert len(service.engine.jobs) == 5
+        service.engine.play(index, tone(0.16))
+        service.engine.finish(index)
         await settle()
-    assert len(heard.texts) == 4 and speaker.engine.busy <= 5
-    speaker.engine.play(4, tone(0.16))
+    assert len(heard.texts) == 4 and service.engine.busy <= 5
+    service.engine.play(4, tone(0.16))
     await settle()
-    assert speaker.engine.busy == 5
+    assert service.engine.busy == 5
     heard.utterance.cancel()
 
 
 @pytest.mark.parametrize("model", [MOSS, HIGGS])
 @pytest.mark.parametrize("paced", [True, False])
 async def test_an_invented_speaker_is_held_by_the_first_segment(model, paced):
-    speaker = scripted(tone(40), tone(0.8), model=model, frames_a_chunk=50)
-    heard = await hear(speaker, LONG, paced)
-    card = speaker.card
-    anchor = prompter(model).blank_clip(card.sample_rate)
+    service = scripted(tone(40), tone(0.8), model=model, frames_a_chunk=50)
+    heard = await hear(service, LONG, paced)
+    capabilities = service.capabilities
+    anchor = prompter(model).blank_clip(capabilities.sample_rate)
     anchor = type(anchor)(
-        np.ones((round(15 / card.frame_seconds), anchor.codes.shape[1]), np.int32)
+        np.ones((round(15 / capabilities.frame_seconds), anchor.codes.shape[1]), np.int32)
     )
     assert len(heard.texts) > 2
-    for n, (text, job) in enumerate(zip(heard.texts, speaker.engine.jobs, strict=True)):
+    for n, (text, job) in enumerate(zip(heard.texts, service.engine.jobs, strict=True)):
         expected = prompter(model).prompt(Script(text, clip=anchor if n else None))
         assert np.array_equal(job.prompt.rows, expected.rows)
 
@@ -127,21 +127,21 @@ async def test_a_designed_voice_is_split_only_where_the_context_forces_it():
 
 
 async def test_segments_shrink_to_fit_a_small_context():
-    speaker = scripted(context=400)
-    heard = await hear(speaker, LONG)
-    for text, job in zip(heard.texts, speaker.engine.jobs, strict=True):
+    service = scripted(context=400)
+    heard = await hear(service, LONG)
+    for text, job in zip(heard.texts, service.engine.jobs, strict=True):
         assert len(job.prompt.rows) + len(text) / 15 * 12.5 < 400
 
 
 async def test_tags_that_colour_a_generation_last_across_segments():
-    speaker = scripted(model=HIGGS)
-    heard = await listen(speaker)
+    service = scripted(model=HIGGS)
+    heard = await listen(service)
     whisper, awe, fear = "<|style:whispering|>", "<|emotion:awe|>", "<|emotion:fear|>"
     heard.utterance.write(f"{whisper}{awe}One <|sfx:cough|>. Two. {fear}Three. Four.")
     heard.utterance.end()
     await heard.task
     meant = [f"{whisper}{awe}Two.", f"{whisper}{fear}Three.", f"{whisper}{fear}Four."]
-    for text, job in zip(meant, speaker.engine.jobs[1:], strict=True):
+    for text, job in zip(meant, service.engine.jobs[1:], strict=True):
         plain = prompter(HIGGS).prompt(Script(text)).rows[1:]
         assert np.array_equal(job.prompt.rows[-len(plain) :], plain)
 
@@ -156,7 +156,7 @@ async def test_flushes_follow_their_audio_and_empty_pieces_are_skipped():
     utterance.end()
     await heard.task
     first, second = (
-        [SentenceStart(n, t), pcm, SentenceEnd(n, "stop")] for n, t in [(0, "One."), (1, "Two")]
+        [SegmentStart(n, t), pcm, SegmentEnd(n, "stop")] for n, t in [(0, "One."), (1, "Two")]
     )
     assert heard.events == [*first, *second, Flushed(), Flushed()]
 
@@ -172,47 +172,47 @@ async def test_a_flood_of_empty_pieces_lets_others_run():
 
 
 async def test_words_are_fed_whole_into_one_generation():
-    speaker = scripted()
-    heard = await listen(speaker, "token")
+    service = scripted()
+    heard = await listen(service, "token")
     for piece in ["Hel", "lo the", "re. It costs 3.", "50"]:
         heard.utterance.write(piece)
         await settle()
     heard.utterance.end()
     await heard.task
-    more, (job,) = prompter(CUSTOM).more, speaker.engine.jobs
+    more, (job,) = prompter(CUSTOM).more, service.engine.jobs
     words = [more(word, False) for word in (" there.", " It", " costs", " 3.50")]
-    assert [feed.ids for feed in speaker.engine.sent(Feed)] == [*words, more("", True)]
+    assert [feed.ids for feed in service.engine.sent(Feed)] == [*words, more("", True)]
     assert job.prompt.live and heard.texts == [""]
 
 
 async def test_a_generation_fed_by_word_ends_at_a_full_stop_within_the_segment_size():
-    speaker = scripted()
-    heard = await listen(speaker, "token")
+    service = scripted()
+    heard = await listen(service, "token")
     heard.utterance.write(LONG)
     heard.utterance.end()
     await heard.task
-    feeds = speaker.engine.sent(Feed)
+    feeds = service.engine.sent(Feed)
     last_words = {feeds[n - 1].ids for n, feed in enumerate(feeds) if feed.final}
     assert last_words == {prompter(CUSTOM).more(" many.", False)}
-    assert len(LONG) / 600 <= len(speaker.engine.jobs) <= len(LONG) / 450 + 1
+    assert len(LONG) / 600 <= len(service.engine.jobs) <= len(LONG) / 450 + 1
 
 
 async def test_a_starved_generation_is_flushed_unasked(monkeypatch):
     monkeypatch.setattr("motet.speech.utterance.STARVED_SECONDS", 0.01)
-    speaker = scripted()
-    heard = await listen(speaker, "token")
+    service = scripted()
+    heard = await listen(service, "token")
     heard.utterance.write("Hello there")
     async with asyncio.timeout(60):
-        while SentenceEnd(0, "stop") not in heard.events:  # noqa: ASYNC110
+        while SegmentEnd(0, "stop") not in heard.events:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
     heard.utterance.end()
     await heard.task
-    assert Flushed() not in heard.events and not speaker.engine.busy
+    assert Flushed() not in heard.events and not service.engine.busy
 
 
 async def test_unspoken_text_is_bounded_and_a_refused_piece_changes_nothing():
-    speaker = scripted(None)
-    heard = await listen(speaker)
+    service = scripted(None)
+    heard = await listen(service)
     heard.utterance.write("a" * 19_999)
     await settle()
     for piece, code in [("bb", "input_too_long"), ("\ud83d", "invalid_value")]:
@@ -223,8 +223,8 @@ async def test_unspoken_text_is_bounded_and_a_refused_piece_changes_nothing():
 
 
 async def test_a_failure_comes_in_its_turn_and_frees_everything():
-    speaker = scripted(None)
-    heard, engine = await listen(speaker), speaker.engine
+    service = scripted(None)
+    heard, engine = await listen(service), service.engine
     heard.utterance.write("One. Two. Three. ")
     await settle()
     engine.play(0, tone(0.16))
@@ -233,20 +233,20 @@ async def test_a_failure_comes_in_its_turn_and_frees_everything():
     engine.finish(0)
     with pytest.raises(RequestError, match="NaN"):
         await heard.task
-    assert heard.events[-1] == SentenceEnd(0, "stop") and not engine.busy
+    assert heard.events[-1] == SegmentEnd(0, "stop") and not engine.busy
 
 
 async def test_only_new_work_is_refused_by_a_full_engine():
-    speaker = scripted(None)
-    first, *others = [await listen(speaker) for _ in range(17)]
+    service = scripted(None)
+    first, *others = [await listen(service) for _ in range(17)]
     for heard in (first, *others):
         heard.utterance.write("One. Two. ")
     with pytest.raises(RequestError) as refusal:
         await others[-1].task
     assert refusal.value.code == "overloaded"
-    speaker.engine.play(0, tone(0.16))
+    service.engine.play(0, tone(0.16))
     await settle()
-    assert speaker.engine.busy == 17
+    assert service.engine.busy == 17
     for heard in (first, *others):
         heard.utterance.cancel()
 
@@ -254,12 +254,12 @@ async def test_only_new_work_is_refused_by_a_full_engine():
 async def test_a_cancel_at_any_moment_ends_the_events_and_leaves_nothing():
     before, said = asyncio.all_tasks(), tone(0.48)
     for seed in range(120):
-        rng, speaker = random.Random(seed), scripted(said)
-        plan = await plan_for(speaker)
+        rng, service = random.Random(seed), scripted(said)
+        resolved = await resolve_for(service)
         if rng.random() < 0.5:
-            utterance = speaker.speak(plan, LONG, paced=rng.random() < 0.5)
+            utterance = service.speak(resolved, LONG, paced=rng.random() < 0.5)
         else:
-            utterance = speaker.open(plan, rng.choice(["sentence", "token"]))
+            utterance = service.open(resolved, rng.choice(["sentence", "token"]))
             utterance.write(LONG[:200])
         events, left = aiter(utterance), rng.randrange(12)
         for _ in range(left):
@@ -271,7 +271,7 @@ async def test_a_cancel_at_any_moment_ends_the_events_and_leaves_nothing():
                 utterance.cancel()
                 assert await waiting is None, seed
         utterance.cancel()
-        assert not speaker.engine.busy, seed
+        assert not service.engine.busy, seed
         assert [event async for event in events] == [], seed
     await settle()
     assert asyncio.all_tasks() == before

@@ -5,7 +5,7 @@ import pytest
 from motet.text.splitter import SEGMENT_SIZE, Splitter, weight
 from tests.speech.scripted import HIGGS, MOSS, prompter
 
-PAUSE = prompter(MOSS).card.tags
+PAUSE = prompter(MOSS).capabilities.tags
 MODES = ["sentence", "clause", "none", "token"]
 
 
@@ -110,7 +110,7 @@ ATOMS = [
 def test_segments_are_bounded_complete_and_the_same_for_any_division(mode):
     for seed in range(150):
         rng = random.Random(seed)
-        tags = rng.choice([None, PAUSE, prompter(HIGGS).card.tags])
+        tags = rng.choice([None, PAUSE, prompter(HIGGS).capabilities.tags])
         size = rng.choice([20, 45, 120, SEGMENT_SIZE])
         text = "".join(rng.choices(rng.sample(ATOMS, rng.randint(2, 25)), k=rng.randint(0, 90)))
         whole = split(text, mode, size, tags)

@@ -18,8 +18,8 @@ from tests.speech.scripted import (
     DESIGN,
     MOSS,
     hush,
-    plan_for,
     prompter,
+    resolve_for,
     scripted,
     tone,
     wav,
@@ -27,11 +27,11 @@ from tests.speech.scripted import (
 
 FORMAT_1 = FIXTURES / "voices-format-1"
 LOW, HIGH = wav(tone(2, hertz=150)), wav(tone(3, hertz=300))
-PRESET = prompter(CUSTOM).card.voices[-1]
+PRESET = prompter(CUSTOM).capabilities.voices[-1]
 
 
 def voices_of(model, folder):
-    return Voices(VoiceStore(folder), prompter(model).card)
+    return Voices(VoiceStore(folder), prompter(model).capabilities)
 
 
 def contents(folder):
@@ -43,22 +43,22 @@ async def ids(voices):
 
 
 async def test_a_folder_of_format_1_serves_each_model_what_it_can_use():
-    anna = await plan_for(scripted(model=BASE, folder=FORMAT_1), voice="ANNA")
+    anna = await resolve_for(scripted(model=BASE, folder=FORMAT_1), voice="ANNA")
     assert (anna.voice, anna.script.ref_text) == ("anna", "Good morning.")
     assert anna.script.clip is not None
     designer = scripted(model=DESIGN, folder=FORMAT_1)
-    narrator = await plan_for(designer, voice="narrator")
+    narrator = await resolve_for(designer, voice="narrator")
     assert narrator.script.instructions == "An old sailor, hoarse and slow."
-    own_words = await plan_for(designer, voice="narrator", instructions="A child.")
+    own_words = await resolve_for(designer, voice="narrator", instructions="A child.")
     assert own_words.script.instructions == "A child."
-    alloy = await plan_for(scripted(folder=FORMAT_1), voice="alloy")
+    alloy = await resolve_for(scripted(folder=FORMAT_1), voice="alloy")
     assert (alloy.voice, alloy.script.voice) == ("alloy", PRESET)
     assert await ids(voices_of(BASE, FORMAT_1)) == ["anna"]
     assert await ids(voices_of(CUSTOM, FORMAT_1)) == sorted(
-        ["alloy", *prompter(CUSTOM).card.voices]
+        ["alloy", *prompter(CUSTOM).capabilities.voices]
     )
     with pytest.raises(RequestError, match="cannot use the stored voice 'anna'"):
-        await plan_for(designer, voice="anna")
+        await resolve_for(designer, voice="anna")
 
 
 async def test_what_is_written_today_is_format_1_with_the_original_clip(tmp_path):
@@ -73,7 +73,11 @@ async def test_what_is_written_today_is_format_1_with_the_original_clip(tmp_path
 
 async def test_openai_s_names_mean_the_default_which_can_be_stored(tmp_path):
     presets, cloning = voices_of(CUSTOM, tmp_path), voices_of(MOSS, tmp_path)
-    first = "ryan" if "ryan" in prompter(CUSTOM).card.voices else prompter(CUSTOM).card.voices[0]
+    first = (
+        "ryan"
+        if "ryan" in prompter(CUSTOM).capabilities.voices
+        else prompter(CUSTOM).capabilities.voices[0]
+    )
     assert {(await presets.resolve(name.title())).id for name in OPENAI_VOICES} == {first}
     assert await cloning.resolve("alloy") is None
     await cloning.add("default", audio_sample=LOW)

@@ -9,7 +9,7 @@ import numpy as np
 from motet.engine import messages as m
 from motet.engine.core.executors import Pending
 from motet.engine.core.runner import Runner
-from motet.engine.core.scheduler import Plan, Scheduler
+from motet.engine.core.scheduler import ScheduledBatch, Scheduler
 from motet.engine.core.stream import Stream
 from motet.engine.core.vocoder import Vocoder
 from motet.errors import FULL
@@ -24,7 +24,7 @@ GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
 
 @dataclass
 class Step:
-    plan: Plan
+    batch: ScheduledBatch
     pending: Pending
     least_seconds: float
     started: float
@@ -96,16 +96,16 @@ class Batcher:
             return
         if self.steps:
             running = self.steps[0]
-            lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.plan.rows
+            lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.batch.rows
             lead += ADMIT_SECONDS * len(self.scheduler.waiting)
             if len(self.steps) > 1 or now < running.started + running.least_seconds - lead:
                 return
-        plan = self.scheduler.schedule(now)
-        self._opening = plan.opens
-        self.runner.prepare(plan)
-        if plan.rows:
-            self.steps.append(Step(plan, *self.runner.launch(plan), started=now))
-        for stream in plan.joined:
+        batch = self.scheduler.schedule(now)
+        self._opening = batch.opens
+        self.runner.prepare(batch)
+        if batch.rows:
+            self.steps.append(Step(batch, *self.runner.launch(batch), started=now))
+        for stream in batch.joined:
             self.vocoder.join(stream)
         for stream in self.scheduler.refused(now, self.max_queue):
             self._fail(stream, "overloaded", FULL)
@@ -131,21 +131,21 @@ class Batcher:
             self.events.append(m.Failed(id, "input_too_long", message))
             return
         steps = min(job.max_steps, self.context - length)
-        self.streams[id] = Stream(id, job, self.vocoder.format, self.clock(), max(1, steps))
+        self.streams[id] = Stream(id, job, self.vocoder.spec, self.clock(), max(1, steps))
         self.scheduler.add(self.streams[id])
 
     def _settle(self, step: Step) -> None:
         output, now = step.pending.result(), self.clock()
         if self.steps:
             self.steps[0].started = now
-        if not step.plan.filling:
-            self.scheduler.costs.step.observe(step.plan.rows, now - step.started)
+        if not step.batch.prefill:
+            self.scheduler.costs.step.observe(step.batch.rows, now - step.started)
         self._step_count += 1
-        self._recent_steps.append((step.plan.rows, now - step.started))
+        self._recent_steps.append((step.batch.rows, now - step.started))
         self._frames_came = True
 
         data, stride, split = output.tobytes(), output.shape[1] * 4, self.runner.model.columns * 4
-        results = zip(step.plan.drawing, output[:, -3:].tolist(), strict=False)  # less the padding
+        results = zip(step.batch.decode, output[:, -3:].tolist(), strict=False)  # less the padding
         for index, ((stream, _), (has_frame, done, broken)) in enumerate(results):
             if stream.gone or stream.ending:
                 continue  # this step was launched before its end was known
@@ -176,8 +176,8 @@ class Batcher:
 
     def _emit(self) -> None:
         now, costs = self.clock(), self.scheduler.costs
-        costs.observe_codec(self.vocoder.frames, self.vocoder.lane.seconds)
-        cushion = costs.cushion(len(self.scheduler.running))
+        costs.observe_codec(self.vocoder.frames, self.vocoder.executor.seconds)
+        prebuffer = costs.prebuffer(len(self.scheduler.running))
         for stream, pcm in self.vocoder.collect():
             if stream.gone:
                 continue
@@ -185,14 +185,14 @@ class Batcher:
                 self._fail(stream, "generation_failed", "The codec's audio is not finite.")
                 continue
             if pcm:
-                self.events.append(m.Audio(stream.id, pcm, cushion))
+                self.events.append(m.Audio(stream.id, pcm, prebuffer))
                 if stream.starts_at is None:
                     stream.starts_at = now
             self._finish_if_decoded(stream)
 
     def _finish_if_decoded(self, stream: Stream) -> None:
-        if stream.ending and stream.decoded == stream.frames + stream.format.flush_frames:
-            codes = np.frombuffer(stream.codes, np.int32).reshape(-1, stream.format.codebooks)
+        if stream.ending and stream.decoded == stream.frames + stream.spec.flush_frames:
+            codes = np.frombuffer(stream.codes, np.int32).reshape(-1, stream.spec.codebooks)
             waited = stream.admitted_at - stream.arrived
             own = codes[stream.primer_frames :]
             self.events.append(m.Finished(stream.id, stream.ending, stream.settled, waited, own))

@@ -10,7 +10,7 @@ from motet.kernels.rows import MAX_CHUNK
 
 HURRY_SECONDS = 0.2
 """With less audio than this in the listener's hands, a frame does not wait for company."""
-CUSHION_FRAMES = 3
+PREBUFFER_FRAMES = 3
 """The first chunk on a loaded machine, where one frame might not last until the next is made."""
 
 
@@ -35,10 +35,10 @@ def next_chunks(
         stream.alone &= len(streams) == 1
     alone, due = all(stream.alone for stream in streams), []
     round_seconds = 0 if alone else costs.round(len(streams))
-    hurry_at = now + max(HURRY_SECONDS, 1.25 * costs.cushion(len(streams)))
+    hurry_at = now + max(HURRY_SECONDS, 1.25 * costs.prebuffer(len(streams)))
     for stream in streams:
         start = stream.decoded
-        total = stream.frames + (stream.format.flush_frames if stream.ending else 0)
+        total = stream.frames + (stream.spec.flush_frames if stream.ending else 0)
         if start == total:
             continue
         deadline = stream.deadline(start) if stream.job.paced else now + UNHURRIED_SECONDS
@@ -48,7 +48,7 @@ def next_chunks(
             total = wanted = stream.primer_frames
         elif heard <= 0:
             loaded = round_seconds > stream.pace / 4
-            first = CUSHION_FRAMES if loaded else stream.format.silent_frames + 1
+            first = PREBUFFER_FRAMES if loaded else stream.spec.silent_frames + 1
             wanted = stream.quiet_frames + first
         else:
             wanted = start + (max(1, heard // growth) if alone else heard)
@@ -65,7 +65,9 @@ def next_chunks(
         room = costs.codec.within(min(slacks) / 4)
     chunks, used = [], 0
     for deadline, stream, end in sorted(due, key=itemgetter(0)):
-        free = min(max(room - used, CUSHION_FRAMES * (deadline < now + HURRY_SECONDS)), most - used)
+        free = min(
+            max(room - used, PREBUFFER_FRAMES * (deadline < now + HURRY_SECONDS)), most - used
+        )
         if free == 0:
             break
         chunks.append(Chunk(stream, stream.decoded, min(end, stream.decoded + free)))

@@ -4,11 +4,11 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Self
 
-MOST_CUSHION_SECONDS = 0.8
+MAX_PREBUFFER_SECONDS = 0.8
 
 
 @dataclass
-class Line:
+class LinearCost:
     """Seconds for a batch of so many items."""
 
     fixed: float
@@ -35,8 +35,8 @@ class Line:
 
 @dataclass
 class Costs:
-    step: Line
-    codec: Line
+    step: LinearCost
+    codec: LinearCost
     buckets: list[tuple[int, float]] = field(default_factory=list)
     """Rows and seconds, in order, where a step is padded to one of a few sizes."""
     parallel: bool = False
@@ -63,6 +63,6 @@ class Costs:
             return max(self.step(streams), self.codec(streams) - self.codec(0))
         return self.step(streams) + self.codec(streams)
 
-    def cushion(self, streams: int) -> float:
+    def prebuffer(self, streams: int) -> float:
         """Audio that keeps a listener going while a frame waits its turn, is made and decoded."""
-        return min(3 * (self.step(streams) + self.codec(streams)), MOST_CUSHION_SECONDS)
+        return min(3 * (self.step(streams) + self.codec(streams)), MAX_PREBUFFER_SECONDS)

@@ -39,7 +39,7 @@ def side_thread(device: torch.device) -> Executor:
     return Inline() if device.type == "mps" else ThreadPoolExecutor(1)
 
 
-class Lane(Generic[Shape]):
+class EagerExecutor(Generic[Shape]):
     """Eager: any shape runs, on the executor's thread. `wake` is called when a launch is done."""
 
     padded = False
@@ -110,7 +110,7 @@ class _Transfer:
         return self.output
 
 
-class GraphLane(Lane[Shape]):
+class CudaGraphExecutor(EagerExecutor[Shape]):
     """A CUDA stream, on which a launch is a copy in, one graph replay, and a copy out."""
 
     padded = True

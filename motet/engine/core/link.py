@@ -23,9 +23,9 @@ class Link:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
         self._connection = connection
         self._unpacker = wire.Unpacker()
-        self._bell, self._button = socket.socketpair()
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._selector = selectors.PollSelector()
-        for source in (connection, self._bell):
+        for source in (connection, self._wakeup_reader):
             self._selector.register(source, selectors.EVENT_READ)
         self._backlog: Queue[memoryview] = Queue()
         self._sending = Lock()
@@ -44,14 +44,14 @@ class Link:
 
     def wake(self) -> None:
         """End a `receive`, from any thread."""
-        self._button.send(b"!")
+        self._wakeup_writer.send(b"!")
 
     def receive(self, timeout: float | None) -> list[Any]:
         messages = []
         while ready := [key.fileobj for key, _ in self._selector.select(timeout)]:
             timeout = 0
-            if self._bell in ready:
-                self._bell.recv(1 << 12)
+            if self._wakeup_reader in ready:
+                self._wakeup_reader.recv(1 << 12)
             if self._connection in ready:
                 size = 0
                 with suppress(ConnectionError):

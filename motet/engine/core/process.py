@@ -43,7 +43,7 @@ def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
         if idle or (now - reported > REPORT_SECONDS and not hung):
             link.send([batcher.stats()])
             reported = now
-        if batcher.events or (batcher.busy and batcher.runner.lane.padded):
+        if batcher.events or (batcher.busy and batcher.runner.executor.padded):
             timeout = 0  # a sleep, however short, would add to every first audio
         else:
             timeout = None if idle else REPORT_SECONDS
@@ -58,7 +58,7 @@ def main() -> None:
     import torch  # takes seconds, in which the link already notices a lost front end
 
     from motet.engine.core.clips import ClipWorker
-    from motet.engine.core.startup import assemble
+    from motet.engine.core.startup import start_engine
 
     setup: list[Any] = []
     while len(setup) < 2:
@@ -66,10 +66,10 @@ def main() -> None:
     settings, source = setup
     with torch.inference_mode():
         try:
-            built, clips = assemble(settings, source, link.wake), None
+            built, clips = start_engine(settings, source, link.wake), None
             if built.loaded.encode:
                 clips = ClipWorker(built.loaded.encode, built.device, link.send)
-                clips.warm_up(built.card.sample_rate)
+                clips.warm_up(built.capabilities.sample_rate)
         except (StartupError, MemoryError, RuntimeError) as error:
             link.send([Fatal(_explain(error, source.name))])
             link.watcher.join()

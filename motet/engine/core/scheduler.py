@@ -21,12 +21,12 @@ EXPRESS_SHARE, EXPRESS_BURST_SECONDS = 0.2, 0.5
 
 
 @dataclass
-class Plan:
+class ScheduledBatch:
     """One step's work."""
 
-    drawing: list[tuple[Stream, int]] = field(default_factory=list)
+    decode: list[tuple[Stream, int]] = field(default_factory=list)
     """Streams that make a row, and the number of their step."""
-    filling: list[tuple[Stream, int, int]] = field(default_factory=list)
+    prefill: list[tuple[Stream, int, int]] = field(default_factory=list)
     """Positions, from and to, that only go into the KV cache: prefill, and replay."""
     shared: list[tuple[Stream, int]] = field(default_factory=list)
     """Streams that were given so many pages from the prefix cache."""
@@ -53,8 +53,8 @@ class Scheduler:
         salt = b"" if prompt.vector is None else prompt.vector.tobytes()
         # The last row is never shared: its output is needed for the first draw.
         stream.keys = page_keys(prompt.rows[:-1], salt, self.pool.page_size)
-        if stream.job.accepted:
-            self.waiting.insert(sum(s.job.accepted for s in self.waiting), stream)
+        if stream.job.continuation:
+            self.waiting.insert(sum(s.job.continuation for s in self.waiting), stream)
         else:
             self.waiting.append(stream)
 
@@ -72,22 +72,24 @@ class Scheduler:
 
     def refused(self, now: float, max_queue: int) -> list[Stream]:
         """Those that `schedule` left waiting, and that the queue has no place or time for."""
-        new = [stream for stream in self.waiting if not stream.job.accepted]
+        new = [stream for stream in self.waiting if not stream.job.continuation]
         return [s for s in new[:max_queue] if now - s.arrived > QUEUE_SECONDS] + new[max_queue:]
 
-    def schedule(self, now: float) -> Plan:
+    def schedule(self, now: float) -> ScheduledBatch:
         """Choose the next step, and advance the chosen streams as if it had run."""
-        plan = Plan()
-        self._admit(now, plan)
+        batch = ScheduledBatch()
+        self._admit(now, batch)
         queue = [(self._due(s, now), s) for s in self.running if s.runnable]
         queue.sort(key=itemgetter(0))
         express = any(stream.express for _, stream in queue)
         room = self._room(queue, now)
         for index, (due, stream) in enumerate(queue):
-            if plan.rows == self.max_rows or (express and plan.rows and due > now + URGENT_SECONDS):
+            if batch.rows == self.max_rows or (
+                express and batch.rows and due > now + URGENT_SECONDS
+            ):
                 break
             # A listener who is about to run dry gets one row even in a step that is full.
-            free = max(room - plan.rows, due < now + URGENT_SECONDS)
+            free = max(room - batch.rows, due < now + URGENT_SECONDS)
             if free == 0:
                 break
             if stream.positions > len(stream.pages) * self.pool.page_size:
@@ -97,11 +99,11 @@ class Scheduler:
                 later = (
                     [s for d, s in queue[index + 1 :] if d >= bar] if self._short(stream) else []
                 )
-                if not self._find_pages(stream, later, plan):
+                if not self._find_pages(stream, later, batch):
                     continue
-            self._advance(stream, min(stream.positions, stream.filled + free), plan)
+            self._advance(stream, min(stream.positions, stream.filled + free), batch)
             stream.served_at = now
-        return plan
+        return batch
 
     def _due(self, stream: Stream, now: float) -> float:
         if not stream.job.paced:
@@ -110,7 +112,7 @@ class Scheduler:
         if deadline is None:
             return now + URGENT_SECONDS
         if stream.frames <= stream.quiet_frames:  # a later segment, with its ramp-in ahead of it
-            return deadline - stream.format.opening_steps * self.costs.step(len(self.running))
+            return deadline - stream.spec.opening_steps * self.costs.step(len(self.running))
         return deadline
 
     def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
@@ -125,21 +127,21 @@ class Scheduler:
 
     def _affords_express(self, stream: Stream, now: float) -> bool:
         """Every newcomer is charged, served so or not. Under heavy load, then, none is."""
-        seconds = stream.format.opening_steps * self.costs.step(1)
+        seconds = stream.spec.opening_steps * self.costs.step(1)
         owed = max(0, self._express_paid_at - now) * EXPRESS_SHARE
         self._express_paid_at = now + min(owed + seconds, 2 * EXPRESS_BURST_SECONDS) / EXPRESS_SHARE
         return owed < EXPRESS_BURST_SECONDS
 
-    def _admit(self, now: float, plan: Plan) -> None:
+    def _admit(self, now: float, batch: ScheduledBatch) -> None:
         if not self.waiting or any(not s.pages and s.runnable for s in self.running):
             return  # the preempted get their pages back first
         load = sum(self._load(stream, now) for stream in self.running)
         while self.waiting and self.free_slots:
             stream = self.waiting[0]
             more = self._load(stream, now)
-            if load and more and self._would_gap(load + more, stream.format.frame_seconds):
+            if load and more and self._would_gap(load + more, stream.spec.frame_seconds):
                 break
-            if not self._find_pages(stream, [], plan):
+            if not self._find_pages(stream, [], batch):
                 break
             load += more
             listens = stream.job.paced and stream.starts_at is None
@@ -147,7 +149,7 @@ class Scheduler:
             stream.slot = self.free_slots.pop()
             stream.admitted_at = stream.served_at = now
             self.running.append(self.waiting.popleft())
-            plan.joined.append(stream)
+            batch.joined.append(stream)
 
     def _load(self, stream: Stream, now: float) -> float:
         """Seconds of audio a second that it must be given.
@@ -167,15 +169,15 @@ class Scheduler:
     def _short(self, stream: Stream) -> bool:
         return self._missing(stream) > self.pool.available
 
-    def _find_pages(self, stream: Stream, later: list[Stream], plan: Plan) -> bool:
+    def _find_pages(self, stream: Stream, later: list[Stream], batch: ScheduledBatch) -> bool:
         """Pages up to its next draw, preempting the stalled and then the last of `later`."""
         fresh = not stream.pages
         if fresh:
             stream.pages = self.pool.share(stream.keys)
         shared = len(stream.pages)
         if self._short(stream):
-            planned = {s for s, _ in plan.drawing}  # its last word may have just stalled one
-            stalled = [s for s in self.running if s.stalled and s not in planned]
+            scheduled = {s for s, _ in batch.decode}  # its last word may have just stalled one
+            stalled = [s for s in self.running if s.stalled and s not in scheduled]
             victims = [s for s in later + stalled if s.pages]
             while victims and self._short(stream):
                 self.drop_pages(victims.pop())
@@ -188,21 +190,21 @@ class Scheduler:
         if fresh and shared:
             stream.filled = shared * self.pool.page_size
             self.cached_positions += stream.filled
-            plan.shared.append((stream, shared))
+            batch.shared.append((stream, shared))
         return True
 
-    def _advance(self, stream: Stream, end: int, plan: Plan) -> None:
+    def _advance(self, stream: Stream, end: int, batch: ScheduledBatch) -> None:
         start, size = stream.filled, self.pool.page_size
-        draws = end == stream.positions
-        if start < end - draws:
-            plan.filling.append((stream, start, end - draws))
+        samples = end == stream.positions
+        if start < end - samples:
+            batch.prefill.append((stream, start, end - samples))
             # Steps run in order, so a page can be offered as soon as its filling is planned.
             for page in range(start // size, min(end // size, len(stream.keys))):
                 self.pool.publish(stream.keys[page], stream.pages[page])
-        if draws:
-            plan.drawing.append((stream, stream.launched))
+        if samples:
+            batch.decode.append((stream, stream.launched))
             stream.launched += 1
-            if stream.express and stream.launched == stream.format.opening_steps:
-                stream.express, plan.opens = False, True
+            if stream.express and stream.launched == stream.spec.opening_steps:
+                stream.express, batch.opens = False, True
         stream.filled = end
-        plan.rows += end - start
+        batch.rows += end - start

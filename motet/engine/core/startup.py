@@ -13,7 +13,7 @@ from motet.engine.core.batcher import Batcher
 from motet.engine.core.costs import Costs
 from motet.engine.core.runner import Runner
 from motet.engine.core.scheduler import Scheduler
-from motet.engine.core.stream import Format
+from motet.engine.core.stream import FrameSpec
 from motet.engine.core.vocoder import Vocoder
 from motet.engine.messages import Ready
 from motet.engine.settings import Dtype, Settings
@@ -25,7 +25,7 @@ from motet.kv_cache.pool import PagePool
 from motet.models import registry
 from motet.models.model import Loaded
 from motet.models.placement import Placement
-from motet.models.prompt import Card
+from motet.models.prompt import Capabilities
 from motet.models.source import Source
 
 NARROW = 512
@@ -36,10 +36,10 @@ WORKSPACE_BYTES = 2.5 * sizing.GB
 
 
 @dataclass(frozen=True)
-class Assembly:
+class StartedEngine:
     batcher: Batcher
     loaded: Loaded
-    card: Card
+    capabilities: Capabilities
     device: torch.device
     ready: Ready
 
@@ -80,29 +80,29 @@ def placements(settings: Settings) -> tuple[Placement, Placement]:
         return {"auto": auto, "bfloat16": torch.bfloat16, "float32": torch.float32}[choice]
 
     device = torch.device(name)
-    on = Placement(
+    placement = Placement(
         device, dtype(settings.dtype, torch.bfloat16 if name == "cuda" else torch.float32), kernels
     )
-    return on, Placement(device, dtype(settings.codec_dtype, on.dtype), codec_kernels)
+    return placement, Placement(device, dtype(settings.codec_dtype, placement.dtype), codec_kernels)
 
 
-def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> Assembly:
+def start_engine(settings: Settings, source: Source, wake: Callable[[], None]) -> StartedEngine:
     """Call and use it in inference mode. An eager lane calls `wake` when a launch is done."""
-    on, codec_on = placements(settings)
-    cuda = on.device.type == "cuda"
+    placement, codec_placement = placements(settings)
+    cuda = placement.device.type == "cuda"
     torch.backends.cudnn.allow_tf32 = False  # a clip's codes flip easily
     free = torch.cuda.mem_get_info()[0] if cuda else 0
-    card = registry.prompter(source).card
+    capabilities = registry.prompter(source).capabilities
     with registry.reading(source):
-        loaded: Loaded = registry.module(source, "model").load(source, on, codec_on)
+        loaded: Loaded = registry.module(source, "model").load(source, placement, codec_placement)
 
     memory = None
     if cuda:
         torch.cuda.empty_cache()
         budget = min(free, settings.gpu_memory * sizing.GB) if settings.gpu_memory else 0.9 * free
         memory = budget - torch.cuda.memory_reserved() - WORKSPACE_BYTES
-    config, page_size = loaded.model.backbone.config, on.kernels.page_size
-    narrow = on.device.type == "cpu" and config.hidden <= NARROW
+    config, page_size = loaded.model.backbone.config, placement.kernels.page_size
+    narrow = placement.device.type == "cpu" and config.hidden <= NARROW
     if narrow:
         torch.set_num_threads(1)
     sizes = sizing.divide(
@@ -110,24 +110,28 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
         memory,
         most_streams=512 if cuda else 32,
         state_bytes=loaded.codec.layout.size * loaded.codec.dtype.itemsize,
-        position_bytes=config.layers * math.prod(config.page_shape(1)) * on.dtype.itemsize,
+        position_bytes=config.layers * math.prod(config.page_shape(1)) * placement.dtype.itemsize,
         page_size=page_size,
     )
 
-    positions, graphs = sizes.pages * page_size, on.kernels.graphable
-    context, max_rows = min(card.context, positions), max(256, sizes.streams * 3 // 2)
+    positions, graphs = sizes.pages * page_size, placement.kernels.graphable
+    context, max_rows = min(capabilities.context, positions), max(256, sizes.streams * 3 // 2)
     shape = config.page_shape(page_size)
-    pages = Pages(config.layers, shape, sizes.pages, sizes.streams, context, on.dtype, on.device)
-    runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
-    format = Format(
-        loaded.model.codebooks,
-        card.hop,
-        card.sample_rate,
-        loaded.codec.lag,
-        card.delay_steps,
-        card.silent_frames,
+    pages = Pages(
+        config.layers, shape, sizes.pages, sizes.streams, context, placement.dtype, placement.device
     )
-    vocoder = Vocoder(loaded.codec, format, sizes.streams, sizes.voices, on.device, graphs, wake)
+    runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
+    spec = FrameSpec(
+        loaded.model.codebooks,
+        capabilities.hop,
+        capabilities.sample_rate,
+        loaded.codec.lag,
+        capabilities.delay_steps,
+        capabilities.silent_frames,
+    )
+    vocoder = Vocoder(
+        loaded.codec, spec, sizes.streams, sizes.voices, placement.device, graphs, wake
+    )
     if graphs:
         from motet.kernels.cuda.launch import compile_ahead
 
@@ -142,6 +146,6 @@ def assemble(settings: Settings, source: Source, wake: Callable[[], None]) -> As
     if cuda:
         torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved() if cuda else 0
-    dtype = str(on.dtype).removeprefix("torch.")
-    ready = Ready(on.device.type, dtype, sizes.streams, positions, context, held)
-    return Assembly(batcher, loaded, card, on.device, ready)
+    dtype = str(placement.dtype).removeprefix("torch.")
+    ready = Ready(placement.device.type, dtype, sizes.streams, positions, context, held)
+    return StartedEngine(batcher, loaded, capabilities, placement.device, ready)

@@ -15,7 +15,7 @@ UNHURRIED_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Format:
+class FrameSpec:
     """What the engine must know of a model's frames."""
 
     codebooks: int
@@ -25,7 +25,7 @@ class Format:
     """See `Codec.lag`."""
     delay_steps: int = 0
     silent_frames: int = 0
-    """For these two, see `Card`."""
+    """For these two, see `Capabilities`."""
 
     @cached_property
     def frame_seconds(self) -> float:
@@ -45,7 +45,7 @@ class Format:
 class Stream:
     id: int
     job: Job
-    format: Format
+    spec: FrameSpec
     arrived: float
     max_steps: int
 
@@ -100,8 +100,8 @@ class Stream:
             self.frames = len(prompt.primer)
         self.primer_frames = self.frames
         self.hidden_frames = self.frames + prompt.unheard
-        self.quiet_frames = self.hidden_frames + self.format.flush_frames
-        self.pace = self.format.frame_seconds / self.job.speed
+        self.quiet_frames = self.hidden_frames + self.spec.flush_frames
+        self.pace = self.spec.frame_seconds / self.job.speed
 
     @property
     def positions(self) -> int:

@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 
 from motet.engine.core.chunking import Chunk, next_chunks
-from motet.engine.core.costs import Costs, Line
-from motet.engine.core.executors import GraphLane, Lane, Pending, buckets, side_thread
-from motet.engine.core.stream import Format, Stream
+from motet.engine.core.costs import Costs, LinearCost
+from motet.engine.core.executors import (
+    CudaGraphExecutor,
+    EagerExecutor,
+    Pending,
+    buckets,
+    side_thread,
+)
+from motet.engine.core.stream import FrameSpec, Stream
 from motet.errors import StartupError
 from motet.kernels.rows import MAX_CHUNK, UNENDED, Frames
 from motet.models.model import Codec
@@ -25,7 +31,7 @@ class Vocoder:
     def __init__(
         self,
         codec: Codec,
-        format: Format,
+        spec: FrameSpec,
         slots: int,
         voices: int,
         device: torch.device,
@@ -33,7 +39,7 @@ class Vocoder:
         wake: Callable[[], None],
     ) -> None:
         self.codec = codec
-        self.format = format
+        self.spec = spec
         self.primed_frames = 0
         self.chunks: list[Chunk] = []
         """Those in flight."""
@@ -44,10 +50,10 @@ class Vocoder:
         self._unused = list(range(slots + 1, len(self._state)))
         self._primed: OrderedDict[bytes, int] = OrderedDict()
         self._pending: Pending | None = None
-        self.lane: Lane[int] = (
-            GraphLane(self._decode, device, priority=-1)  # above the step's
+        self.executor: EagerExecutor[int] = (
+            CudaGraphExecutor(self._decode, device, priority=-1)  # above the step's
             if graphs
-            else Lane(self._decode, device, side_thread(device), wake)
+            else EagerExecutor(self._decode, device, side_thread(device), wake)
         )
         self.most = max(64, slots) if graphs else 2 * MAX_CHUNK
         """Frames in one call."""
@@ -63,14 +69,14 @@ class Vocoder:
 
     def rehearse(self) -> None:
         for size in self._sizes:
-            self.lane.rehearse(size, self._pack([], size))
+            self.executor.rehearse(size, self._pack([], size))
 
-    def warm_up(self) -> Line:
-        sizes = self._sizes if self.lane.padded else [1, 4]
-        seconds = [self.lane.prepare(size, self._pack([], size)) for size in reversed(sizes)]
-        if not self.lane.launch(1, self._pack([], 1)).result()[0, -1]:
+    def warm_up(self) -> LinearCost:
+        sizes = self._sizes if self.executor.padded else [1, 4]
+        seconds = [self.executor.prepare(size, self._pack([], size)) for size in reversed(sizes)]
+        if not self.executor.launch(1, self._pack([], 1)).result()[0, -1]:
             raise StartupError("The codec's audio is not finite. Try --codec-dtype float32.")
-        return Line.through(seconds[-1], seconds[0], sizes[-1])
+        return LinearCost.through(seconds[-1], seconds[0], sizes[-1])
 
     def join(self, stream: Stream) -> None:
         """Start from the state after the stream's primer, if an earlier stream has left that."""
@@ -85,11 +91,11 @@ class Vocoder:
         if not self.chunks:
             return
         size = self.frames
-        if self.lane.padded:
+        if self.executor.padded:
             size = next(bucket for bucket in self._sizes if bucket >= size)
         else:
             self.chunks.sort(key=lambda chunk: chunk.end - chunk.start)  # fewer `Rows.blocks`
-        self._pending = self.lane.launch(size, self._pack(self.chunks, size))
+        self._pending = self.executor.launch(size, self._pack(self.chunks, size))
         for chunk in self.chunks:
             if chunk.end <= chunk.stream.primer_frames:
                 self.primed_frames += chunk.end - chunk.start
@@ -102,12 +108,12 @@ class Vocoder:
     def collect(self) -> Iterator[tuple[Stream, bytes | None]]:
         """Each chunk's audible PCM, which may be empty; None if it is not finite."""
         assert self._pending
-        output, chunks, hop, row = self._pending.result(), self.chunks, self.format.hop, 0
+        output, chunks, hop, row = self._pending.result(), self.chunks, self.spec.hop, 0
         self._pending, self.chunks = None, []
         finite = output[:, hop].tolist()
         for chunk in chunks:
             rows = slice(row, row := row + chunk.end - chunk.start)
-            stream, offset = chunk.stream, chunk.start * hop - self.format.lag
+            stream, offset = chunk.stream, chunk.start * hop - self.spec.lag
             first, last = stream.hidden_frames * hop - offset, stream.frames * hop - offset
             pcm = output[rows, :hop].tobytes()[2 * max(0, first) : 2 * max(0, last)]
             yield stream, pcm if all(finite[rows]) else None
@@ -119,15 +125,15 @@ class Vocoder:
             self._copy(stream.slot, row)
 
     def _key(self, stream: Stream) -> bytes:
-        primer = stream.codes[: stream.primer_frames * self.format.codebooks * 4]
+        primer = stream.codes[: stream.primer_frames * self.spec.codebooks * 4]
         return hashlib.blake2b(primer, digest_size=16).digest()
 
     def _copy(self, source: int, target: int) -> None:
-        self.lane.do(partial(self._state[target].copy_, self._state[source]))
+        self.executor.do(partial(self._state[target].copy_, self._state[source]))
 
     def _pack(self, chunks: Sequence[Chunk], size: int) -> Ids:
         """The five columns of `Frames` [5, size], and then the codes [size, codebooks]."""
-        width, entries, codes = self.format.codebooks * 4, [], bytearray()
+        width, entries, codes = self.spec.codebooks * 4, [], bytearray()
         for chunk in chunks:
             stream, start, end = chunk.stream, chunk.start, chunk.end
             total = stream.frames if stream.ending else UNENDED

@@ -10,7 +10,7 @@ from motet.kernels.cpu.linear_packed import PackedLinear
 from motet.kernels.reference.linear import Linear
 
 DIGIT = 63
-"""The largest input of an integer product: with an eighth bit, AVX2's sums would overflow."""
+"""The largest input of an integer matmul: with an eighth bit, AVX2's sums would overflow."""
 
 
 class Int8Linear(Linear):
@@ -41,7 +41,7 @@ class Int8Linear(Linear):
         unit = x.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(DIGIT)
         x = x / unit
         whole = x.round()
-        digits = torch.cat([whole, (x - whole).mul_(2 * DIGIT)])  # the product rounds the second
+        digits = torch.cat([whole, (x - whole).mul_(2 * DIGIT)])  # the matmul rounds the second
         multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
         high, low = multiply(digits, 1.0, DIGIT + 1, self._packed).chunk(2)
         return torch.add(high, low, alpha=1 / (2 * DIGIT)).mul_(unit)

@@ -144,11 +144,11 @@ class TritonAttention(Attention):
             return None
         if rows.table is None and cache.shape[2] <= SHORT_PAGE:
             return in_a_warp, 1, 1
-        return (1, 8 * in_a_warp, 8) if entries * self.heads <= chip().processors / 2 else None
+        return (1, 8 * in_a_warp, 8) if entries * self.heads <= chip().sms / 2 else None
 
     def _shape(self, programs: int, dtype: torch.dtype) -> tuple[int, int]:
         """Keys at a time, and warps. Many small programs hide each other's waits."""
-        few = programs <= chip().processors and dtype != torch.float32
+        few = programs <= chip().sms and dtype != torch.float32
         return (64, 4) if few else (16, 2)
 
     def _launch(

@@ -1,4 +1,4 @@
-"""`Conv` as an implicit matrix product: a row is a step, and the inputs are all of its taps.
+"""`Conv` as an implicit matmul: a row is a step, and the inputs are all of its taps.
 
 `ends` is (bias, alpha, gain), the last two None without a snake.
 """
@@ -170,7 +170,7 @@ def _convolve(
     x, last = x.contiguous(), second or conv
     columns, taps, channels = conv.weight.shape
     shape = (len(x) * last.upsample, columns // last.upsample)
-    out = x.new_empty(shape, dtype=torch.float32 if last.wide else x.dtype)
+    out = x.new_empty(shape, dtype=torch.float32 if last.fp32_out else x.dtype)
     raw = x.new_empty(shape) if last.keep_raw else None
     launch(
         _conv,

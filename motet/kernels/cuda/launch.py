@@ -2,7 +2,8 @@
 
 From Hopper on, every launch is a programmatic dependent launch. Until `await_inputs`, any number of
 earlier kernels may be unfinished, so a kernel may read only what was written before the last
-`barrier`: weights, and the batch's description (`Rows`, `Draws`). It may `prefetch` anything.
+`barrier`: weights, and the batch's description (`Rows`, `SamplingBatch`). It may `prefetch`
+anything.
 """
 
 import os
@@ -24,7 +25,7 @@ _only_compile = ContextVar("only_compile", default=False)
 @dataclass(frozen=True)
 class Chip:
     capability: int  # 90 for an H100; 0 for Triton's interpreter
-    processors: int
+    sms: int
     shared_bytes: int  # the most that one program may have
 
     @property
@@ -36,7 +37,7 @@ class Chip:
 def chip() -> Chip:
     """The GPU of this process."""
     if triton.knobs.runtime.interpret:
-        return Chip(capability=0, processors=4, shared_bytes=99 << 10)
+        return Chip(capability=0, sms=4, shared_bytes=99 << 10)
     driver = triton.runtime.driver.active
     found = driver.utils.get_device_properties(driver.get_current_device())
     capability = driver.get_current_target().arch

@@ -16,7 +16,7 @@ from motet.kernels.reference.linear import Linear
 BYTES_PER_CYCLE = 1600
 """What an H100's memory delivers."""
 FETCH_DURING, FETCH_AFTER = 8 << 20, 4 << 20
-"""Bytes of the next layer's weights that a tiled product asks for, while it runs and as it ends."""
+"""Bytes of the next layer's weights that a tiled matmul asks for, while it runs and as it ends."""
 
 _squares: MutableMapping[Tensor, Tensor] = WeakTensorKeyDictionary()
 """A result with a residual goes to a norm next. While it lives, its rows' sums of squares are kept
@@ -36,7 +36,7 @@ class TritonLinear(Linear):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, (columns, depth) = len(x), self.weight.shape
         width = columns // 2 if self.activation == "swiglu" else columns
-        out = x.new_empty(rows, width, dtype=torch.float32 if self.wide else x.dtype)
+        out = x.new_empty(rows, width, dtype=torch.float32 if self.fp32_out else x.dtype)
         stride = None if residual is None else residual.stride(0)
         ends = (out, self.scale, self.bias, self.rms_eps, residual, stride)
         itemsize = 4 if x.dtype == torch.float32 else self.weight.itemsize
@@ -76,7 +76,7 @@ class TritonLinear(Linear):
         return *blocks, squares, _squares.get(out), following, *sizes
 
     def _fetches(self, programs: int, turns: int) -> tuple[int, int, int]:
-        """A program's `share`, `during` and `after`. A large product keeps memory busy itself."""
+        """A program's `share`, `during` and `after`. A large matmul keeps memory busy itself."""
         if not self.following:
             return 0, 0, 0
         weight = self.following.weight
@@ -114,7 +114,7 @@ def _interleave(halves: Tensor) -> Tensor:
 
 
 def _blocks(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor | None:
-    """For the copy engine, if there is one and the matrix suits it."""
+    """For TMA, if there is one and the matrix suits it."""
     aligned = matrix.data_ptr() % 16 == matrix.stride(0) % 16 == 0
     if chip().overlaps and aligned and matrix.itemsize < 4 and len(matrix) >= rows:
         return TensorDescriptor.from_tensor(matrix, [rows, depth])

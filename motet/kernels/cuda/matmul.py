@@ -1,6 +1,6 @@
 """The three kernels of `TritonLinear`: for one row, for a few, and for many.
 
-All end alike. The norm scales a row's result, so the product does not wait for it. `ends` is
+All end alike. The norm scales a row's result, so the matmul does not wait for it. `ends` is
 (out, scale, bias, eps, residual, the residual's stride), with None for what is absent.
 """
 
@@ -22,7 +22,7 @@ def _cells(
 ) -> tl.tuple:
     """Where the results of rows `m` and BN weight rows go, which exist, and their residual.
 
-    That is read ahead of the product, which hides the wait for it.
+    That is read ahead of the matmul, which hides the wait for it.
     """
     FOLD: tl.constexpr = 2 if ACTIVATION == "swiglu" else 1
     n = first // FOLD + tl.arange(0, BN // FOLD)[None, :]
@@ -219,7 +219,7 @@ def tiled(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A pipeline through shared memory, filled by the copy engine where `*_blocks` describe how.
+    """A pipeline through shared memory, filled by TMA where `*_blocks` describe how.
 
     `x_squares` [rows, PARTS] adds up to each row's sum of squares. `out_squares` is that of the
     result, with a part from each program, so that the next norm need not read its input twice.
@@ -229,7 +229,7 @@ def tiled(
     """
     release_next(PDL)
     top, first = tl.program_id(0) * BM, tl.program_id(1) * BN
-    if x_blocks is not None:  # the copy engine is slow to fill in rows that do not exist
+    if x_blocks is not None:  # TMA is slow to fill in rows that do not exist
         top = tl.minimum(top, rows - BM)
     if following is not None:
         mine = following + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share

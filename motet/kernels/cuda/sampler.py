@@ -7,7 +7,7 @@ from torch import Tensor
 
 from motet.kernels.cuda.launch import await_inputs, compiling_ahead, computed, launch, release_next
 from motet.kernels.reference import sampler
-from motet.kernels.reference.sampler import Draws, Sampler
+from motet.kernels.reference.sampler import Sampler, SamplingBatch
 
 GREEDY_BELOW = tl.constexpr(sampler.GREEDY_BELOW)
 GOLDEN = tl.constexpr(sampler.GOLDEN % 2**64)
@@ -129,23 +129,23 @@ def _sample(
 
 class TritonSampler(Sampler):
     def __call__(
-        self, logits: Tensor, draws: Draws, channel: int, seen: Tensor | None = None
+        self, logits: Tensor, sampling: SamplingBatch, channel: int, seen: Tensor | None = None
     ) -> Tensor:
         out = logits.new_empty(logits.shape[:2], dtype=torch.int32)
-        self._launch(logits, draws, channel, seen, out, None, None)
+        self._launch(logits, sampling, channel, seen, out, None, None)
         return out
 
     def and_embed(
-        self, logits: Tensor, draws: Draws, channel: int, out: Tensor, table: Tensor
+        self, logits: Tensor, sampling: SamplingBatch, channel: int, out: Tensor, table: Tensor
     ) -> Tensor:
         embedded = table.new_empty(len(logits), table.shape[1])
-        self._launch(logits[:, None], draws, channel, None, out, table, embedded)
+        self._launch(logits[:, None], sampling, channel, None, out, table, embedded)
         return embedded
 
     def _launch(
         self,
         logits: Tensor,
-        draws: Draws,
+        sampling: SamplingBatch,
         channel: int,
         seen: Tensor | None,
         out: Tensor,
@@ -154,12 +154,12 @@ class TritonSampler(Sampler):
     ) -> None:
         if compiling_ahead():
             out.zero_()  # callers index with it, so it must not be junk
-        by_slot = (draws.settings, draws.seeds, draws.steps)
+        by_slot = (sampling.settings, sampling.seeds, sampling.steps)
         launch(
             _sample,
             logits.shape[:2],
             *(logits, logits.stride()[:2], seen, None if seen is None else seen.stride()[:2]),
-            *(out, out.stride(0), draws.slots.contiguous(), *by_slot),
+            *(out, out.stride(0), sampling.slots.contiguous(), *by_slot),
             *(tuple(field.stride(0) for field in by_slot), channel, table, embedded),
             WIDTH=0 if table is None else table.shape[1],
             VOCAB=logits.shape[2],

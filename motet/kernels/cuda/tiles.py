@@ -1,4 +1,4 @@
-"""How a matrix product is cut into programs. Rules, not autotuning, so that start-up is short.
+"""How a matmul is cut into programs. Rules, not autotuning, so that start-up is short.
 
 They follow sweeps on an H100, in which whole layers of each family were timed.
 """
@@ -38,7 +38,7 @@ class Tile:
 
 
 FLOAT32 = Tile(32, 32, 32, stages=2)
-"""Exact products do not run on tensor cores, and larger tiles of them take long to compile."""
+"""Exact matmuls do not run on tensor cores, and larger tiles of them take long to compile."""
 
 _LINEAR = [
     Tile(64, 16, 256, stages=4),
@@ -57,7 +57,7 @@ _CONV_IN_ONE_WAVE = [
     Tile(128, 128, 64, warps=8, stages=5),
 ]
 _CONV_IN_MANY = [Tile(128, 128, 64), Tile(128, 64, 64, extra=32)]
-"""Two of these fit on a processor, so that one multiplies while the other stores."""
+"""Two of these fit on an SM, so that one multiplies while the other stores."""
 
 
 def linear_tile(rows: int, columns: int, depth: int, itemsize: int) -> Tile:
@@ -78,7 +78,7 @@ def linear_tile(rows: int, columns: int, depth: int, itemsize: int) -> Tile:
 def conv_tile(rows: int, columns: int, channels: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return FLOAT32
-    one_wave = _CONV_IN_ONE_WAVE[-1].programs(rows, columns) <= chip().processors
+    one_wave = _CONV_IN_ONE_WAVE[-1].programs(rows, columns) <= chip().sms
     if one_wave:
         tile = _quickest(_CONV_IN_ONE_WAVE, rows, columns)
     else:
@@ -90,7 +90,7 @@ def conv_tile(rows: int, columns: int, channels: int, itemsize: int) -> Tile:
 
 def unit_tile(rows: int, channels: int, itemsize: int) -> Tile | None:
     """For a residual unit in one kernel, whose programs each need every channel. None: use two."""
-    if itemsize == 4 or channels > 192 or rows < 64 * chip().processors:
+    if itemsize == 4 or channels > 192 or rows < 64 * chip().sms:
         return None
     depth = _dividing(channels, 64)
     if channels > 128:
@@ -115,7 +115,7 @@ def _quickest(choices: list[Tile], rows: int, columns: int) -> Tile:
 
     def time(tile: Tile) -> float:
         width = tile.columns + tile.extra
-        waves: int = cdiv(tile.programs(rows, columns), chip().processors)
+        waves: int = cdiv(tile.programs(rows, columns), chip().sms)
         return waves * max(tile.rows + width, tile.rows * width / 75)
 
     return min(choices, key=time)

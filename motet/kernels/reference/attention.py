@@ -30,7 +30,7 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Layout:
     """Where a batch's positions lie in the cache, and which of them each query sees."""
 
     cos: Tensor  # [queries, 1, head_dim]
@@ -73,17 +73,17 @@ class Attention:
         be strided. The result is [entries * rate, heads * head_dim].
         """
         qkv = qkv.reshape(len(qkv), -1, self.head_dim)
-        plan = self._plan(rows, cache.shape[2])
+        layout = self._layout(rows, cache.shape[2])
         qk, v = qkv.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], dim=1)
         if self._head_norm:
             qk = self._head_norm(qk)
-        qk = (qk * plan.cos).addcmul_(qk.roll(self.head_dim // 2, 2), plan.sin).type_as(qk)
+        qk = (qk * layout.cos).addcmul_(qk.roll(self.head_dim // 2, 2), layout.sin).type_as(qk)
         q, k = qk.split_with_sizes([self.heads, self.kv_heads], dim=1)
         cache = cache.transpose(1, 2)
-        cache[plan.write] = torch.stack([k, v], dim=1)
+        cache[layout.write] = torch.stack([k, v], dim=1)
 
         outputs = []
-        for part, places, visible in plan.reads:
+        for part, places, visible in layout.reads:
             keys, values = cache[places].permute(2, 0, 3, 1, 4).unbind()
             queries = q[part].view(len(keys), -1, self.heads, self.head_dim).transpose(1, 2)
             mixed = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
@@ -97,10 +97,10 @@ class Attention:
         weight = torch.stack([self.norm.query] * self.heads + [self.norm.key] * self.kv_heads)
         return RmsNorm(self.head_dim, self.norm.eps, weight, weight.device)
 
-    def _plan(self, rows: Rows, page_size: int) -> _Plan:
+    def _layout(self, rows: Rows, page_size: int) -> _Layout:
         key = (id(self.rope), self.window, self.rate, page_size)
         if key in rows.memo:
-            return cast(_Plan, rows.memo[key])
+            return cast(_Layout, rows.memo[key])
 
         def locate(slots: Tensor, positions: Tensor) -> Places:
             slots = slots[:, None].expand_as(positions)
@@ -125,5 +125,5 @@ class Attention:
         pages, offsets = locate(rows.slots, positions)
         cos, sin = self.rope[positions.flatten(), None].chunk(2, dim=2)
         cos, sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
-        plan = rows.memo[key] = _Plan(cos, sin, (pages.flatten(), offsets.flatten()), reads)
-        return plan
+        layout = rows.memo[key] = _Layout(cos, sin, (pages.flatten(), offsets.flatten()), reads)
+        return layout

@@ -65,7 +65,7 @@ class Conv(Streaming):
 
     The last tap reads the present step. With `upsample` r, each step's `out` values are r steps of
     `out / r` channels, which is how a transposed convolution is run; `bias` and `snake` then have
-    `out` entries too. One tap keeps no state and ignores `lag`. `wide` gives float32.
+    `out` entries too. One tap keeps no state and ignores `lag`. `fp32_out` gives float32.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Conv(Streaming):
         upsample: int = 1,
         snake: Snake | None = None,
         keep_raw: bool = False,
-        wide: bool = False,
+        fp32_out: bool = False,
     ) -> None:
         super().__init__(layout, weight.shape[1], weight.shape[2], rate, dilation, lag)
         self.weight = weight.contiguous()
@@ -88,7 +88,7 @@ class Conv(Streaming):
         self.upsample = upsample
         self.snake = snake
         self.keep_raw = keep_raw
-        self.wide = wide
+        self.fp32_out = fp32_out
 
     def __call__(self, x: Tensor, frames: Frames, residual: Tensor | None = None) -> Signal:
         if self.tail:
@@ -101,7 +101,7 @@ class Conv(Streaming):
         out = self.snake(y) if self.snake else y
         shape = (len(y) * self.upsample, -1)
         raw = y.view(shape) if self.keep_raw else None
-        return Signal((out.float() if self.wide else out).view(shape), raw)
+        return Signal((out.float() if self.fp32_out else out).view(shape), raw)
 
     def _convolve(self, joined: Tensor) -> Tensor:
         out = len(self.weight)

@@ -1,4 +1,4 @@
-"""A matrix product, with the norm before it and the activation and residual after it."""
+"""A matmul, with the norm before it and the activation and residual after it."""
 
 from typing import Literal, TypeAlias
 
@@ -12,7 +12,7 @@ class Linear:
     """`residual + activation(rms(x) @ weight.T + bias)`, each part optional.
 
     The norm has no weight of its own: fold that into `weight`. For `swiglu`, `weight` is the gate's
-    rows and then the up projection's. `wide` gives the result in float32.
+    rows and then the up projection's. `fp32_out` gives the result in float32.
     """
 
     following: "Linear | None" = None
@@ -25,13 +25,13 @@ class Linear:
         *,
         rms_eps: float | None = None,
         activation: Activation | None = None,
-        wide: bool = False,
+        fp32_out: bool = False,
     ) -> None:
         self.weight = weight
         self.bias = bias
         self.rms_eps = rms_eps
         self.activation = activation
-        self.wide = wide
+        self.fp32_out = fp32_out
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`x` is [rows, in], and may be a slice of rows."""
@@ -46,7 +46,7 @@ class Linear:
                 y = F.silu(gate) * up
         if residual is not None:
             y = y + residual
-        return y.float() if self.wide else y
+        return y.float() if self.fp32_out else y
 
     def normalise(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[1:], eps=self.rms_eps)

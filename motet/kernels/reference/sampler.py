@@ -16,7 +16,7 @@ GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCE
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """Who draws. All but `slots` are indexed by slot, and may be strided."""
 
     slots: Tensor  # [batch] int32
@@ -64,18 +64,18 @@ class Sampler:
     """
 
     def __call__(
-        self, logits: Tensor, draws: Draws, channel: int, seen: Tensor | None = None
+        self, logits: Tensor, sampling: SamplingBatch, channel: int, seen: Tensor | None = None
     ) -> Tensor:
         """Draw [batch, n] int32 from [batch, n, vocab] float32, for channels from `channel` up.
 
         `seen` is [slots, n, vocab] uint8, and marks the ids that the penalty applies to. It and
         `logits` may be strided in all but the last axis.
         """
-        temperature, top_k, top_p, penalty = draws.columns
+        temperature, top_k, top_p, penalty = sampling.columns
         batch, n, vocab = logits.shape
         if seen is not None:
             penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
-            logits = torch.where(seen[draws.slots] != 0, penalised, logits)
+            logits = torch.where(seen[sampling.slots] != 0, penalised, logits)
         scores = logits / temperature.clamp(min=GREEDY_BELOW)
 
         ranked = scores.sort(descending=True).values
@@ -86,12 +86,14 @@ class Sampler:
             kept = (ranked >= floor) & ((chances.cumsum(2) - chances < top_p) | (top_p >= 1))
             floor = ranked.masked_fill(~kept, torch.inf).amin(2, keepdim=True)
 
-        noisy = (scores + draws.noise(channel, n, vocab)).masked_fill_(scores < floor, -torch.inf)
+        noisy = (scores + sampling.noise(channel, n, vocab)).masked_fill_(
+            scores < floor, -torch.inf
+        )
         return torch.where(temperature <= GREEDY_BELOW, logits, noisy).argmax(2).int()
 
     def and_embed(
-        self, logits: Tensor, draws: Draws, channel: int, out: Tensor, table: Tensor
+        self, logits: Tensor, sampling: SamplingBatch, channel: int, out: Tensor, table: Tensor
     ) -> Tensor:
         """Draw from [batch, vocab] into the strided `out` [batch], and give `table[out]`."""
-        out.copy_(self(logits[:, None], draws, channel)[:, 0])
+        out.copy_(self(logits[:, None], sampling, channel)[:, 0])
         return table[out]

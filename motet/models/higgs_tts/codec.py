@@ -67,17 +67,19 @@ def _stage(w: Weights, before: int, stride: int) -> Stage:
 
 
 class HiggsCodec(Codec):
-    def __init__(self, codebooks: Sequence[Codebook], w: Weights, on: Placement) -> None:
+    def __init__(self, codebooks: Sequence[Codebook], w: Weights, placement: Placement) -> None:
         # From codes to the first convolution all is linear, so it folds into the tables.
         weight, bias = affine(w, "fc2", *w.shape("fc2.weight"))
         tables = [F.linear(book.widen(book.entries), weight) for book in codebooks]
         tables[0] += bias
-        self.embedding = on.kernels.embedding([table.to(on.dtype) for table in tables])
+        self.embedding = placement.kernels.embedding(
+            [table.to(placement.dtype) for table in tables]
+        )
 
         w = w.under("acoustic_decoder")
         channels = w.shape("conv1.weight")[0]
         last = channels >> len(STRIDES)
-        self.layout, self.dtype = StateLayout(), on.dtype
+        self.layout, self.dtype = StateLayout(), placement.dtype
         self.upsampler = Upsampler(
             Taps(None, *affine(w, "conv1", channels, len(weight), 7)),
             [_stage(w.under(f"block.{i}"), channels >> i, s) for i, s in enumerate(STRIDES)],
@@ -85,7 +87,7 @@ class HiggsCodec(Codec):
             rate=1,
             centred=True,
             layout=self.layout,
-            on=on,
+            placement=placement,
         )
         self.lag = self.upsampler.lag
 

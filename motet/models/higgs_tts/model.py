@@ -11,7 +11,7 @@ from motet.models.higgs_tts.config import CODEC, Config
 from motet.models.higgs_tts.encoder import ClipEncoder
 from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.model import Loaded, Model, Outcome, sampling_batch
 from motet.models.placement import Placement
 from motet.models.prompt import NONE
 from motet.models.slots import Slots
@@ -26,30 +26,34 @@ class HiggsModel(Model):
       frames before it.
     """
 
-    def __init__(self, config: Config, w: Weights, on: Placement) -> None:
+    def __init__(self, config: Config, w: Weights, placement: Placement) -> None:
         self.config = config
         self.codebooks, self.columns = config.codebooks, 1 + config.codebooks
         self.backbone = Decoder(
-            DecoderConfig.read(config.backbone, config.context), w.under("body"), on
+            DecoderConfig.read(config.backbone, config.context), w.under("body"), placement
         )
-        self.backbone.rope.copy_(self.backbone.rope.to(on.dtype))  # rounded, as it was trained
+        self.backbone.rope.copy_(
+            self.backbone.rope.to(placement.dtype)
+        )  # rounded, as it was trained
 
         hidden = self.backbone.config.hidden
         text = (config.backbone["vocab_size"], hidden)
         audio = (config.codebooks * (config.codes + 2), hidden)
-        words = w.take("tied.embedding.text_embedding.weight", *text, dtype=on.dtype)
+        words = w.take("tied.embedding.text_embedding.weight", *text, dtype=placement.dtype)
         codes = w.take(
-            "tied.embedding.modality_embeddings.0.embedding.weight", *audio, dtype=on.dtype
+            "tied.embedding.modality_embeddings.0.embedding.weight", *audio, dtype=placement.dtype
         )
-        self.embedding = on.kernels.embedding([words, *codes.chunk(config.codebooks)])
+        self.embedding = placement.kernels.embedding([words, *codes.chunk(config.codebooks)])
         w.skip("tied.head.text_head.weight", *text)
         if config.tied:
             w.skip("tied.head.modality_heads.0.weight", *audio)
             head = self.embedding.table[len(words) :]
         else:
-            head = w.take("tied.head.modality_heads.0.weight", *audio, dtype=on.dtype)
-        self.books = DelayedCodebooks(head.unflatten(0, (config.codebooks, -1)), config.codes, on)
-        self.delays = torch.arange(config.codebooks, dtype=torch.int32, device=on.device)
+            head = w.take("tied.head.modality_heads.0.weight", *audio, dtype=placement.dtype)
+        self.books = DelayedCodebooks(
+            head.unflatten(0, (config.codebooks, -1)), config.codes, placement
+        )
+        self.delays = torch.arange(config.codebooks, dtype=torch.int32, device=placement.device)
         self.own_fields = [
             *self.books.fields,
             ("length", np.int32, ()),  # steps in all, or 0 until the end marker is drawn
@@ -58,12 +62,12 @@ class HiggsModel(Model):
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
         return self.embedding(ids)
 
-    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+    def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
         config, n = self.config, self.codebooks
-        drawn = self.books.draw(hidden, draws("main", slot, slots), slots)
+        sampled = self.books.sample(hidden, sampling_batch("main", slot, slots), slots)
         slot = slot.long()
         steps, length = slots["step"][slot] + 1, slots["length"][slot]  # this step included
-        row = drawn.masked_fill_(self.delays >= steps[:, None], config.begin)
+        row = sampled.masked_fill_(self.delays >= steps[:, None], config.begin)
         ending = (row[:, 0] == config.end) & (steps > n) & (length == 0)
         length = torch.where(ending, steps + max(n - 2, 0), length)
         slots["length"][slot] = length
@@ -77,14 +81,17 @@ class HiggsModel(Model):
 
 
 def load(
-    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+    source: Source,
+    placement: Placement,
+    codec_placement: Placement,
+    open_weights: OpenWeights = Weights,
 ) -> Loaded:
-    config, weights = Config.read(source), open_weights(source.folder, on.device)
+    config, weights = Config.read(source), open_weights(source.folder, placement.device)
     codec = weights.under(CODEC)
     codebooks = read_codebooks(config, codec)
     loaded = Loaded(
-        HiggsModel(config, weights, on),
-        HiggsCodec(codebooks, codec, codec_on),
+        HiggsModel(config, weights, placement),
+        HiggsCodec(codebooks, codec, codec_placement),
         ClipEncoder(codebooks, codec),
     )
     weights.finish()

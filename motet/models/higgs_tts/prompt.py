@@ -13,13 +13,13 @@ from motet.models.higgs_tts.config import HOP, SAMPLE_RATE, Config, clip_frames
 from motet.models.layers.delay_prompt import delayed
 from motet.models.prompt import (
     NONE,
-    Card,
-    Draw,
+    Capabilities,
     EncodedClip,
     Ids,
     Prompt,
     Prompter,
     Sampling,
+    SamplingParams,
     Script,
 )
 from motet.models.source import Source
@@ -60,12 +60,14 @@ class HiggsPrompter(Prompter):
             if marker not in self._ids:
                 raise StartupError(f"The checkpoint's tokenizer.json lacks the token {marker}.")
         transcript = {"ref_text"} if "<|ref_text|>" in self._ids else set()
-        self.card = Card(
+        self.capabilities = Capabilities(
             family="higgs-tts",
             sample_rate=SAMPLE_RATE,
             hop=HOP,
             context=config.context,
-            sampling=Sampling(Draw(temperature=0.8, top_k=30, top_p=0.8), Draw()),
+            sampling=Sampling(
+                SamplingParams(temperature=0.8, top_k=30, top_p=0.8), SamplingParams()
+            ),
             supports=frozenset({"ref_audio", "repetition_penalty", *transcript}),
             extra_steps=config.codebooks - 1,
             delay_steps=config.codebooks - 1,
@@ -78,7 +80,7 @@ class HiggsPrompter(Prompter):
         ids, config = self._ids, self._config
         parts = [self._text_rows(ids["<|tts|>"])]
         if script.clip:
-            if script.ref_text and "ref_text" in self.card.supports:
+            if script.ref_text and "ref_text" in self.capabilities.supports:
                 parts.append(self._text_rows(ids["<|ref_text|>"], *self._encode(script.ref_text)))
             parts.append(self._text_rows(ids["<|ref_audio|>"]))
             rows = delayed(script.clip.codes, before=config.begin, after=config.end)
@@ -101,7 +103,7 @@ class HiggsPrompter(Prompter):
 
     def _encode(self, text: str) -> list[int]:
         plain, ids, start = self._tokenizer.encode, [], 0
-        for tag in self.card.tags.finditer(text) if self.card.tags else ():
+        for tag in self.capabilities.tags.finditer(text) if self.capabilities.tags else ():
             ids += [*plain(text[start : tag.start()]), self._ids[tag[0]]]
             start = tag.end()
         return ids + plain(text[start:])

@@ -54,7 +54,7 @@ class DecoderConfig:
 class Layer:
     """Five operations. Norm weights and layer scales are folded into the matrices beside them."""
 
-    def __init__(self, c: DecoderConfig, w: Weights, rope: Tensor, on: Placement) -> None:
+    def __init__(self, c: DecoderConfig, w: Weights, rope: Tensor, placement: Placement) -> None:
         q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
         sizes = {"q": q, "k": kv, "v": kv}
         qkv = [w.take(f"self_attn.{n}_proj.weight", size, c.hidden) for n, size in sizes.items()]
@@ -71,13 +71,15 @@ class Layer:
 
         first = w.take("input_layernorm.weight", c.hidden)
         second = w.take("post_attention_layernorm.weight", c.hidden)
-        self.qkv = on.linear(torch.cat(qkv), norm=first, rms_eps=c.eps)
-        self.attend = on.kernels.attention(c.heads, c.kv_heads, rope, norm=norm, window=c.window)
-        self.out = on.linear(out)
-        self.gate_up = on.linear(
+        self.qkv = placement.linear(torch.cat(qkv), norm=first, rms_eps=c.eps)
+        self.attend = placement.kernels.attention(
+            c.heads, c.kv_heads, rope, norm=norm, window=c.window
+        )
+        self.out = placement.linear(out)
+        self.gate_up = placement.linear(
             torch.cat(gate_up), norm=second, rms_eps=c.eps, activation="swiglu"
         )
-        self.down = on.linear(down)
+        self.down = placement.linear(down)
 
     def __call__(self, x: Tensor, rows: Rows, cache: Tensor, qkv: Tensor | None = None) -> Tensor:
         x = self.out(self.attend(self.qkv(x) if qkv is None else qkv, cache, rows), residual=x)
@@ -87,16 +89,17 @@ class Layer:
 class Decoder:
     """The layers under `layers.{i}`. The final norm is apart, since few rows need it."""
 
-    def __init__(self, config: DecoderConfig, weights: Weights, on: Placement) -> None:
+    def __init__(self, config: DecoderConfig, weights: Weights, placement: Placement) -> None:
         self.config = config
-        self.rope = rope_table(config.positions, config.head_dim, config.theta, on.device)
+        self.rope = rope_table(config.positions, config.head_dim, config.theta, placement.device)
         self.layers = [
-            Layer(config, weights.under(f"layers.{i}"), self.rope, on) for i in range(config.layers)
+            Layer(config, weights.under(f"layers.{i}"), self.rope, placement)
+            for i in range(config.layers)
         ]
         chain = [part for n in self.layers for part in (n.qkv, n.out, n.gate_up, n.down)]
         for linear, following in pairwise(chain):
             linear.following = following
-        self.norm_weight = weights.take("norm.weight", config.hidden, dtype=on.dtype)
+        self.norm_weight = weights.take("norm.weight", config.hidden, dtype=placement.dtype)
 
     def __call__(
         self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None = None

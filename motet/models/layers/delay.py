@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motet.kernels.reference.sampler import Draws
+from motet.kernels.reference.sampler import SamplingBatch
 from motet.models.placement import Placement
 from motet.models.prompt import Ids
 from motet.models.slots import Field, Record, Slots
@@ -26,13 +26,13 @@ class DelayedCodebooks:
     The head may score some markers, and a row may hold one more id than it scores.
     """
 
-    def __init__(self, head: Tensor, codes: int, on: Placement) -> None:
+    def __init__(self, head: Tensor, codes: int, placement: Placement) -> None:
         """`head` is [codebooks, vocab, hidden]."""
         self.count, self._vocab, _ = head.shape
         self._codes = codes
-        self._head = on.linear(head.flatten(0, 1), wide=True)
-        self._sampler = on.kernels.sampler()
-        self._columns = torch.arange(self.count, device=on.device)
+        self._head = placement.linear(head.flatten(0, 1), fp32_out=True)
+        self._sampler = placement.kernels.sampler()
+        self._columns = torch.arange(self.count, device=placement.device)
         self.fields: list[Field] = [
             ("recent", np.int32, (self.count, self.count)),  # the last rows, oldest first
             ("seen", np.uint8, (self.count, self._vocab + 1)),
@@ -43,10 +43,12 @@ class DelayedCodebooks:
         record["recent"] = rows[-self.count :]
         record["seen"][np.arange(self.count), rows] = rows < self._codes
 
-    def draw(self, hidden: Tensor, draws: Draws, slots: Slots, channel: int = 0) -> Tensor:
+    def sample(
+        self, hidden: Tensor, sampling: SamplingBatch, slots: Slots, channel: int = 0
+    ) -> Tensor:
         """[batch, hidden] to [batch, codebooks] int32, each codebook on its own."""
         logits = self._head(hidden).unflatten(1, (self.count, self._vocab))
-        return self._sampler(logits, draws, channel, slots["seen"][..., : self._vocab])
+        return self._sampler(logits, sampling, channel, slots["seen"][..., : self._vocab])
 
     def push(self, row: Tensor, slot: Tensor, slots: Slots) -> Tensor:
         """Record a step's final `row` [batch, codebooks], and give the frame that it completes."""

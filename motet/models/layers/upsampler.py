@@ -49,10 +49,10 @@ class Upsampler:
         rate: int,
         centred: bool,
         layout: StateLayout,
-        on: Placement,
+        placement: Placement,
     ) -> None:
         self.lag = 0
-        self._rate, self._centred, self._layout, self._on = rate, centred, layout, on
+        self._rate, self._centred, self._layout, self._placement = rate, centred, layout, placement
         self.first = self._conv(first, then=stages[0].up.snake)
         self.stages = []
         for stage, following in zip(stages, [*(s.up for s in stages[1:]), last], strict=True):
@@ -63,9 +63,9 @@ class Upsampler:
                 delay = self._delay(wide, dilation) if centred else None
                 inner = self._conv(wide, then=narrow.snake, dilation=dilation)
                 outer = self._conv(narrow, then=after.snake, keep_raw=after is not following)
-                units.append(on.kernels.residual_unit(inner, outer, delay))
+                units.append(placement.kernels.residual_unit(inner, outer, delay))
             self.stages.append((up, units))
-        self.last = self._conv(last, then=None, wide=True)
+        self.last = self._conv(last, then=None, fp32_out=True)
 
     def __call__(self, x: Tensor, frames: Frames) -> Tensor:
         """[entries * rate, channels] to [entries, hop] float32."""
@@ -82,18 +82,18 @@ class Upsampler:
         then: Snake | None,
         dilation: int = 1,
         keep_raw: bool = False,
-        wide: bool = False,
+        fp32_out: bool = False,
     ) -> Conv:
-        conv = self._on.kernels.conv(
+        conv = self._placement.kernels.conv(
             self._layout,
-            taps.weight.transpose(1, 2).to(self._on.dtype),
-            taps.bias.to(self._on.dtype),
+            taps.weight.transpose(1, 2).to(self._placement.dtype),
+            taps.bias.to(self._placement.dtype),
             rate=self._rate,
             dilation=dilation,
             lag=self.lag,
             snake=then,
             keep_raw=keep_raw,
-            wide=wide,
+            fp32_out=fp32_out,
         )
         self.lag += conv.tail // 2 if self._centred else 0
         return conv
@@ -101,10 +101,10 @@ class Upsampler:
     def _up(self, taps: Taps, then: Snake | None) -> Conv:
         assert then
         stride = taps.weight.shape[2] // 2
-        conv = self._on.kernels.conv(
+        conv = self._placement.kernels.conv(
             self._layout,
-            transposed_as_taps(taps.weight, stride).to(self._on.dtype),
-            taps.bias.repeat(stride).to(self._on.dtype),
+            transposed_as_taps(taps.weight, stride).to(self._placement.dtype),
+            taps.bias.repeat(stride).to(self._placement.dtype),
             rate=self._rate,
             lag=self.lag,
             upsample=stride,
@@ -117,8 +117,8 @@ class Upsampler:
 
     def _delay(self, taps: Taps, dilation: int) -> DepthwiseConv:
         """Two taps, of which only the older counts."""
-        ones = torch.ones_like(taps.bias, dtype=self._on.dtype)
-        return self._on.kernels.depthwise_conv(
+        ones = torch.ones_like(taps.bias, dtype=self._placement.dtype)
+        return self._placement.kernels.depthwise_conv(
             self._layout,
             torch.stack([ones, ones * 0]),
             ones * 0,

@@ -28,12 +28,17 @@ class MossCodec(Codec):
     """A stream's state is a ring of keys and values for every layer."""
 
     def __init__(
-        self, config: CodecConfig, w: Weights, quantiser: Quantiser, ropes: Ropes, on: Placement
+        self,
+        config: CodecConfig,
+        w: Weights,
+        quantiser: Quantiser,
+        ropes: Ropes,
+        placement: Placement,
     ) -> None:
         self.layout = StateLayout()
-        self.dtype = on.dtype
+        self.dtype = placement.dtype
         self._hop = config.hop
-        self._latent = on.kernels.embedding(quantiser.tables())
+        self._latent = placement.kernels.embedding(quantiser.tables())
         self._stages: list[Patch | tuple[Transformer, list[Region]]] = []
         last = [c for c in config.decoder if isinstance(c, TransformerConfig)][-1]
         for i, c in enumerate(config.decoder):
@@ -42,7 +47,7 @@ class MossCodec(Codec):
                 continue
             # Longer than the window, or a chunk would evict keys that its first queries need.
             ring = c.page_shape(c.window + MAX_CHUNK * c.rate)
-            transformer = Transformer(c, w.under(str(i)), ropes(c), on, wide=c is last)
+            transformer = Transformer(c, w.under(str(i)), ropes(c), placement, fp32_out=c is last)
             self._stages.append(
                 (transformer, [self.layout.reserve(*ring) for _ in range(c.layers)])
             )
@@ -65,9 +70,9 @@ class ClipEncoder:
         self._hop = config.hop
         self._device = w.device
         self._quantiser = quantiser
-        on = Placement(w.device)
+        placement = Placement(w.device)
         self._stages = [
-            c if isinstance(c, Patch) else Transformer(c, w.under(str(i)), ropes(c), on)
+            c if isinstance(c, Patch) else Transformer(c, w.under(str(i)), ropes(c), placement)
             for i, c in enumerate(config.encoder)
         ]
 
@@ -95,15 +100,15 @@ def _levelled(samples: Samples) -> Samples:
     return samples * np.float32(10 ** (gain / 20))
 
 
-def load_codec(config: Config, w: Weights, on: Placement) -> tuple[MossCodec, ClipEncoder]:
+def load_codec(config: Config, w: Weights, placement: Placement) -> tuple[MossCodec, ClipEncoder]:
     table = cache(rope_table)  # the halves run at the same rates
 
     def ropes(c: TransformerConfig) -> Tensor:
         """A frame takes a position of the model, so no stream outlasts the model's context."""
-        return table(config.context * c.rate, c.head_dim, c.theta, on.device)
+        return table(config.context * c.rate, c.head_dim, c.theta, placement.device)
 
     quantiser = Quantiser(config.codec.quantiser, w.under("quantizer"), config.codebooks)
-    codec = MossCodec(config.codec, w.under("decoder"), quantiser, ropes, on)
+    codec = MossCodec(config.codec, w.under("decoder"), quantiser, ropes, placement)
     encoder = ClipEncoder(config.codec, w.under("encoder"), quantiser, ropes)
     w.finish()
     return codec, encoder

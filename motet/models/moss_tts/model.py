@@ -16,7 +16,7 @@ from torch import Tensor
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.model import Loaded, Model, Outcome, sampling_batch
 from motet.models.moss_tts.codec import load_codec
 from motet.models.moss_tts.config import Config
 from motet.models.placement import Placement
@@ -26,30 +26,30 @@ from motet.models.source import Source
 
 
 class MossModel(Model):
-    def __init__(self, config: Config, w: Weights, on: Placement) -> None:
+    def __init__(self, config: Config, w: Weights, placement: Placement) -> None:
         self.codebooks, self.columns = config.codebooks, 1 + config.codebooks
         self._tokens, self._pad = tokens, pad = config.tokens, config.pad
         shape = DecoderConfig.read(config.backbone, config.context)
-        self.backbone = Decoder(shape, w.under("language_model"), on)
+        self.backbone = Decoder(shape, w.under("language_model"), placement)
 
         def table(name: str, entries: int) -> Tensor:
-            return w.take(f"{name}.weight", entries, shape.hidden, dtype=on.dtype)
+            return w.take(f"{name}.weight", entries, shape.hidden, dtype=placement.dtype)
 
         vocab, books = config.backbone["vocab_size"], range(self.codebooks)
-        self._embedding = on.kernels.embedding(
+        self._embedding = placement.kernels.embedding(
             [table("language_model.embed_tokens", vocab)]
             + [table(f"emb_ext.{j}", pad + 1) for j in books]
         )
         heads = torch.stack([table(f"lm_heads.{j + 1}", pad + 1)[:pad] for j in books])
-        self._books = DelayedCodebooks(heads, pad, on)
+        self._books = DelayedCodebooks(heads, pad, placement)
         choices = sorted([tokens.speak, tokens.delay])  # a tie goes to the lower id
-        self._text_head = on.linear(table("lm_heads.0", vocab)[choices], wide=True)
+        self._text_head = placement.linear(table("lm_heads.0", vocab)[choices], fp32_out=True)
         self._delay_choice = choices.index(tokens.delay)
-        self._sampler = on.kernels.sampler()
+        self._sampler = placement.kernels.sampler()
 
         ending = [tokens.speak, *[tokens.delay] * self.codebooks, tokens.end, tokens.im_end]
-        self._ending = torch.tensor(ending, dtype=torch.int32, device=on.device)
-        self._lags = torch.arange(self.codebooks, dtype=torch.int32, device=on.device)
+        self._ending = torch.tensor(ending, dtype=torch.int32, device=placement.device)
+        self._lags = torch.arange(self.codebooks, dtype=torch.int32, device=placement.device)
         self.own_fields = [
             ("opened", np.int32, ()),  # rows of the prompt from its own turn's `start` on
             ("closed", np.int32, ()),  # rows written from the first `delay` on
@@ -67,9 +67,11 @@ class MossModel(Model):
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
         return self._embedding(ids)
 
-    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
-        choice = self._sampler(self._text_head(hidden)[:, None], draws("secondary", slot, slots), 0)
-        codes = self._books.draw(hidden, draws("main", slot, slots), slots, channel=1)
+    def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+        choice = self._sampler(
+            self._text_head(hidden)[:, None], sampling_batch("secondary", slot, slots), 0
+        )
+        codes = self._books.sample(hidden, sampling_batch("main", slot, slots), slots, channel=1)
 
         slot = slot.long()
         step, closed = slots["step"][slot], slots["closed"][slot]
@@ -92,11 +94,14 @@ class MossModel(Model):
 
 
 def load(
-    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+    source: Source,
+    placement: Placement,
+    codec_placement: Placement,
+    open_weights: OpenWeights = Weights,
 ) -> Loaded:
     config = Config.read(source)
-    weights = open_weights(source.folder, on.device)
-    model = MossModel(config, weights, on)
+    weights = open_weights(source.folder, placement.device)
+    model = MossModel(config, weights, placement)
     weights.finish()
-    codec_weights = open_weights(config.codec.folder, codec_on.device)
-    return Loaded(model, *load_codec(config, codec_weights, codec_on))
+    codec_weights = open_weights(config.codec.folder, codec_placement.device)
+    return Loaded(model, *load_codec(config, codec_weights, codec_placement))

@@ -7,7 +7,16 @@ import numpy as np
 from motet.models.layers.delay_prompt import delayed
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.tidy import tidy
-from motet.models.prompt import Card, Draw, EncodedClip, Ids, Prompt, Prompter, Sampling, Script
+from motet.models.prompt import (
+    Capabilities,
+    EncodedClip,
+    Ids,
+    Prompt,
+    Prompter,
+    Sampling,
+    SamplingParams,
+    Script,
+)
 from motet.models.source import Source
 from motet.models.tokenizer import TextTokenizer
 
@@ -20,7 +29,9 @@ LANGUAGES = (
 SUPPORTS = frozenset(
     {"instructions", "language", "duration_tokens", "ref_audio", "ref_text", "repetition_penalty"}
 )
-SAMPLING = Sampling(main=Draw(1.7, top_k=25, top_p=0.8), secondary=Draw(1.5, top_k=50))
+SAMPLING = Sampling(
+    main=SamplingParams(1.7, top_k=25, top_p=0.8), secondary=SamplingParams(1.5, top_k=50)
+)
 PAUSE = re.compile(r"\[pause \d{1,4}(?:\.\d{1,4})?s\]")
 FORM_HEAD = "user\n<user_inst>\n- Reference(s):\n"
 
@@ -33,7 +44,7 @@ class MossPrompter(Prompter):
     def __init__(self, config: Config, tokenizer: TextTokenizer) -> None:
         self._config = config
         self._encode = tokenizer.encode
-        self.card = Card(
+        self.capabilities = Capabilities(
             family="moss-tts",
             sample_rate=config.codec.sample_rate,
             hop=config.codec.hop,
@@ -74,7 +85,9 @@ class MossPrompter(Prompter):
         return len(self._encode(text))
 
     def blank_clip(self, samples: int) -> EncodedClip:
-        return EncodedClip(np.zeros((samples // self.card.hop, self._config.codebooks), np.int32))
+        return EncodedClip(
+            np.zeros((samples // self.capabilities.hop, self._config.codebooks), np.int32)
+        )
 
     def pause_seconds(self, text: str) -> float:
         return sum(float(tag[len("[pause ") : -len("s]")]) for tag in PAUSE.findall(text))

@@ -13,9 +13,9 @@ from motet.models.placement import Placement
 
 
 class LayerNorm:
-    def __init__(self, w: Weights, width: int, on: Placement) -> None:
-        self.weight = w.take("weight", width, dtype=on.dtype)
-        self.bias = w.take("bias", width, dtype=on.dtype)
+    def __init__(self, w: Weights, width: int, placement: Placement) -> None:
+        self.weight = w.take("weight", width, dtype=placement.dtype)
+        self.bias = w.take("bias", width, dtype=placement.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, eps=1e-5)
@@ -24,7 +24,9 @@ class LayerNorm:
 class Layer:
     """Layer scales are folded into the matrices before them."""
 
-    def __init__(self, c: TransformerConfig, w: Weights, rope: Tensor, on: Placement) -> None:
+    def __init__(
+        self, c: TransformerConfig, w: Weights, rope: Tensor, placement: Placement
+    ) -> None:
         qk, v = w.take("self_attn.in_projs.0.weight", 3 * c.width, c.width).split(2 * c.width)
         # The checkpoint rotates neighbours, and our attention rotates a head's two halves.
         # Reordering queries and keys alike changes no dot product.
@@ -32,13 +34,15 @@ class Layer:
         out = w.take("self_attn.out_projs.0.weight", c.width, c.width)
         down = w.take("linear2.weight", c.width, c.mlp)
 
-        self.first_norm = LayerNorm(w.under("norm1"), c.width, on)
-        self.qkv = on.linear(torch.cat([qk, v]))
-        self.attend = on.kernels.attention(c.heads, c.heads, rope, window=c.window, rate=c.rate)
-        self.out = on.linear(out * w.take("layer_scale_1.scale", c.width)[:, None])
-        self.second_norm = LayerNorm(w.under("norm2"), c.width, on)
-        self.up = on.linear(w.take("linear1.weight", c.mlp, c.width), activation="gelu")
-        self.down = on.linear(down * w.take("layer_scale_2.scale", c.width)[:, None])
+        self.first_norm = LayerNorm(w.under("norm1"), c.width, placement)
+        self.qkv = placement.linear(torch.cat([qk, v]))
+        self.attend = placement.kernels.attention(
+            c.heads, c.heads, rope, window=c.window, rate=c.rate
+        )
+        self.out = placement.linear(out * w.take("layer_scale_1.scale", c.width)[:, None])
+        self.second_norm = LayerNorm(w.under("norm2"), c.width, placement)
+        self.up = placement.linear(w.take("linear1.weight", c.mlp, c.width), activation="gelu")
+        self.down = placement.linear(down * w.take("layer_scale_2.scale", c.width)[:, None])
 
     def __call__(self, x: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         x = self.out(self.attend(self.qkv(self.first_norm(x)), cache, rows), residual=x)
@@ -48,21 +52,28 @@ class Layer:
 class Transformer:
     """Layers between two projections, each absent if it would keep the width.
 
-    With `wide`, the last projection gives float32.
+    With `fp32_out`, the last projection gives float32.
     """
 
     def __init__(
-        self, c: TransformerConfig, w: Weights, rope: Tensor, on: Placement, wide: bool = False
+        self,
+        c: TransformerConfig,
+        w: Weights,
+        rope: Tensor,
+        placement: Placement,
+        fp32_out: bool = False,
     ) -> None:
         self.config = c
         self.enter = self.leave = None
         if c.inputs != c.width:
-            self.enter = on.linear(w.take("input_proj.weight", c.width, c.inputs))
+            self.enter = placement.linear(w.take("input_proj.weight", c.width, c.inputs))
         self.layers = [
-            Layer(c, w.under(f"transformer.layers.{i}"), rope, on) for i in range(c.layers)
+            Layer(c, w.under(f"transformer.layers.{i}"), rope, placement) for i in range(c.layers)
         ]
         if c.outputs != c.width:
-            self.leave = on.linear(w.take("output_proj.weight", c.outputs, c.width), wide=wide)
+            self.leave = placement.linear(
+                w.take("output_proj.weight", c.outputs, c.width), fp32_out=fp32_out
+            )
 
     def __call__(self, x: Tensor, rows: Rows, caches: Sequence[Tensor]) -> Tensor:
         """[entries * rate, inputs] to [entries * rate, outputs]."""

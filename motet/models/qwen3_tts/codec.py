@@ -20,27 +20,35 @@ class ConvNeXtUp:
     """Raises `rate` steps a frame by `ratio`, then runs a ConvNeXt block."""
 
     def __init__(
-        self, width: int, rate: int, ratio: int, w: Weights, layout: StateLayout, on: Placement
+        self,
+        width: int,
+        rate: int,
+        ratio: int,
+        w: Weights,
+        layout: StateLayout,
+        placement: Placement,
     ) -> None:
-        self.up = on.linear(
+        self.up = placement.linear(
             transposed_as_taps(w.take("0.conv.weight", width, width, ratio), ratio)[:, 0],
             w.take("0.conv.bias", width).repeat(ratio),
         )
         w = w.under("1")
-        self.mix = on.kernels.depthwise_conv(
+        self.mix = placement.kernels.depthwise_conv(
             layout,
-            w.take("dwconv.conv.weight", width, 1, 7, dtype=on.dtype)[:, 0].T,
-            w.take("dwconv.conv.bias", width, dtype=on.dtype),
+            w.take("dwconv.conv.weight", width, 1, 7, dtype=placement.dtype)[:, 0].T,
+            w.take("dwconv.conv.bias", width, dtype=placement.dtype),
             rate=rate * ratio,
         )
-        self.norm = [w.take(f"norm.{part}", width, dtype=on.dtype) for part in ("weight", "bias")]
-        self.widen = on.linear(
+        self.norm = [
+            w.take(f"norm.{part}", width, dtype=placement.dtype) for part in ("weight", "bias")
+        ]
+        self.widen = placement.linear(
             w.take("pwconv1.weight", 4 * width, width),
             w.take("pwconv1.bias", 4 * width),
             activation="gelu",
         )
         gamma = w.take("gamma", width)
-        self.narrow = on.linear(
+        self.narrow = placement.linear(
             w.take("pwconv2.weight", width, 4 * width) * gamma[:, None],
             w.take("pwconv2.bias", width) * gamma,
         )
@@ -52,16 +60,18 @@ class ConvNeXtUp:
 
 
 class QwenCodec(Codec):
-    def __init__(self, c: Mapping[str, Any], positions: int, w: Weights, on: Placement) -> None:
-        self.layout, self.dtype = StateLayout(), on.dtype
+    def __init__(
+        self, c: Mapping[str, Any], positions: int, w: Weights, placement: Placement
+    ) -> None:
+        self.layout, self.dtype = StateLayout(), placement.dtype
         width, hidden = c["latent_dim"], c["hidden_size"]
         tables = _codebooks(c, w.under("quantizer.rvq_first"), 1)
         tables += _codebooks(c, w.under("quantizer.rvq_rest"), c["num_quantizers"] - 1)
-        self.embed = on.kernels.embedding([table.to(on.dtype) for table in tables])
-        self.pre_conv = on.kernels.conv(
+        self.embed = placement.kernels.embedding([table.to(placement.dtype) for table in tables])
+        self.pre_conv = placement.kernels.conv(
             self.layout,
-            w.take("pre_conv.conv.weight", width, c["codebook_dim"], 3, dtype=on.dtype).mT,
-            w.take("pre_conv.conv.bias", width, dtype=on.dtype),
+            w.take("pre_conv.conv.weight", width, c["codebook_dim"], 3, dtype=placement.dtype).mT,
+            w.take("pre_conv.conv.bias", width, dtype=placement.dtype),
             rate=1,
         )
 
@@ -69,13 +79,13 @@ class QwenCodec(Codec):
         config = replace(
             DecoderConfig.read(c, positions), window=window, head_norms=False, layer_scales=True
         )
-        self.enter = on.linear(
+        self.enter = placement.linear(
             t.take("input_proj.weight", hidden, width), t.take("input_proj.bias", hidden)
         )
-        self.transformer = Decoder(config, t, on)
+        self.transformer = Decoder(config, t, placement)
         ring = config.page_shape(window + MAX_CHUNK)  # a chunk is written before it is read
         self.rings = [self.layout.reserve(*ring) for _ in range(config.layers)]
-        self.leave = on.linear(
+        self.leave = placement.linear(
             t.take("output_proj.weight", width, hidden),
             t.take("output_proj.bias", width),
             norm=self.transformer.norm_weight,
@@ -85,11 +95,15 @@ class QwenCodec(Codec):
         self.ups, rate = [], 1
         for i, ratio in enumerate(c["upsampling_ratios"]):
             self.ups.append(
-                ConvNeXtUp(width, rate, ratio, w.under(f"upsample.{i}"), self.layout, on)
+                ConvNeXtUp(width, rate, ratio, w.under(f"upsample.{i}"), self.layout, placement)
             )
             rate *= ratio
         self.upsampler = Upsampler(
-            *_stack(c, w.under("decoder")), rate=rate, centred=False, layout=self.layout, on=on
+            *_stack(c, w.under("decoder")),
+            rate=rate,
+            centred=False,
+            layout=self.layout,
+            placement=placement,
         )
 
     def decode(self, codes: Tensor, frames: Frames) -> Tensor:

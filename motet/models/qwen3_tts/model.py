@@ -9,7 +9,7 @@ from torch import Tensor
 
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.layers.decoder import Decoder, DecoderConfig
-from motet.models.model import Loaded, Model, Outcome, draws
+from motet.models.model import Loaded, Model, Outcome, sampling_batch
 from motet.models.placement import Placement
 from motet.models.prompt import NONE, Prompt, Sampling
 from motet.models.qwen3_tts.codec import QwenCodec
@@ -24,7 +24,7 @@ LEAST_FRAMES = 2
 
 
 class QwenTTS(Model):
-    def __init__(self, config: Mapping[str, Any], w: Weights, on: Placement) -> None:
+    def __init__(self, config: Mapping[str, Any], w: Weights, placement: Placement) -> None:
         c = config["talker_config"]
         hidden, vocab, text_width = c["hidden_size"], c["vocab_size"], c["text_hidden_size"]
         self.codebooks = c["num_code_groups"]
@@ -36,19 +36,19 @@ class QwenTTS(Model):
             ("speaker", np.float32, (hidden if self.clones else 1,)),
         ]
         self.backbone = Decoder(
-            DecoderConfig.read(c, c["max_position_embeddings"]), w.under("model"), on
+            DecoderConfig.read(c, c["max_position_embeddings"]), w.under("model"), placement
         )
 
         text = w.take(
-            "model.text_embedding.weight", c["text_vocab_size"], text_width, dtype=on.dtype
+            "model.text_embedding.weight", c["text_vocab_size"], text_width, dtype=placement.dtype
         )
-        self.text = on.kernels.embedding([text])
-        self.text_in = on.linear(
+        self.text = placement.kernels.embedding([text])
+        self.text_in = placement.linear(
             w.take("text_projection.linear_fc1.weight", text_width, text_width),
             w.take("text_projection.linear_fc1.bias", text_width),
             activation="silu",
         )
-        self.text_out = on.linear(
+        self.text_out = placement.linear(
             w.take("text_projection.linear_fc2.weight", hidden, text_width),
             w.take("text_projection.linear_fc2.bias", hidden),
         )
@@ -58,14 +58,16 @@ class QwenTTS(Model):
             predictor.take(f"model.codec_embedding.{i}.weight", small["vocab_size"], hidden)
             for i in range(self.codebooks - 1)
         ]
-        self.codes = on.kernels.embedding([table.to(on.dtype) for table in tables])
-        self.predictor = Predictor(small, tables, predictor, on)
+        self.codes = placement.kernels.embedding([table.to(placement.dtype) for table in tables])
+        self.predictor = Predictor(small, tables, predictor, placement)
 
-        barred = torch.zeros(vocab, device=on.device)
+        barred = torch.zeros(vocab, device=placement.device)
         barred[-CONTROL_IDS:] = -torch.inf
         barred[self.end] = 0
-        self.head = on.linear(w.take("codec_head.weight", vocab, hidden), barred, wide=True)
-        self.sampler = on.kernels.sampler()
+        self.head = placement.linear(
+            w.take("codec_head.weight", vocab, hidden), barred, fp32_out=True
+        )
+        self.sampler = placement.kernels.sampler()
 
     def admit(self, record: Record, prompt: Prompt, sampling: Sampling) -> None:
         super().admit(record, prompt, sampling)
@@ -79,31 +81,36 @@ class QwenTTS(Model):
             audio = torch.where(ids[:, 1:2] == SPEAKER, speaker, audio)
         return self.text_out(self.text_in(self.text(ids[:, :1])), residual=audio)
 
-    def draw(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
+    def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
         logits = self.head(hidden)
         logits[:, self.end].masked_fill_(slots["step"][slot] < LEAST_FRAMES, -torch.inf)
-        first = self.sampler(logits[:, None], draws("main", slot, slots), 0, slots["seen"])[:, 0]
+        first = self.sampler(
+            logits[:, None], sampling_batch("main", slot, slots), 0, slots["seen"]
+        )[:, 0]
         speaking = first != self.end
         slots["seen"][:, 0][slot, first] = speaking.view(torch.uint8)
 
         row = first.new_full((len(slot), self.columns), NONE)  # the text id is fed by the host
         row[:, 1] = first
-        self.predictor(hidden, row[:, 1:], draws("secondary", slot, slots))
+        self.predictor(hidden, row[:, 1:], sampling_batch("secondary", slot, slots))
         return Outcome(row, codes=row[:, 1:], has_frame=speaking, done=~speaking)
 
 
 def load(
-    source: Source, on: Placement, codec_on: Placement, open_weights: OpenWeights = Weights
+    source: Source,
+    placement: Placement,
+    codec_placement: Placement,
+    open_weights: OpenWeights = Weights,
 ) -> Loaded:
     folder = source.folder / "speech_tokenizer"
     config, codec_config = (read_json(f / "config.json") for f in (source.folder, folder))
-    weights, codec_weights = (open_weights(f, on.device) for f in (source.folder, folder))
-    model = QwenTTS(config, weights.under("talker"), on)
+    weights, codec_weights = (open_weights(f, placement.device) for f in (source.folder, folder))
+    model = QwenTTS(config, weights.under("talker"), placement)
     codec = QwenCodec(
         codec_config["decoder_config"],
         model.backbone.config.positions,
         codec_weights.under("decoder"),
-        codec_on,
+        codec_placement,
     )
     encode = None
     if model.clones:

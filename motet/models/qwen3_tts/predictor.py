@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motet.kernels.reference.sampler import Draws
+from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Rows
 from motet.models.checkpoint import Weights
 from motet.models.layers.decoder import Decoder, DecoderConfig
@@ -18,19 +18,23 @@ class Predictor:
     """`tables` are the embeddings of all the codebooks, at the talker's width."""
 
     def __init__(
-        self, config: Mapping[str, Any], tables: Sequence[Tensor], weights: Weights, on: Placement
+        self,
+        config: Mapping[str, Any],
+        tables: Sequence[Tensor],
+        weights: Weights,
+        placement: Placement,
     ) -> None:
         c = DecoderConfig.read(config, positions=len(tables))
-        self.decoder = Decoder(c, weights.under("model"), on)
-        self.sampler = on.kernels.sampler()
+        self.decoder = Decoder(c, weights.under("model"), placement)
+        self.sampler = placement.kernels.sampler()
         self.project = None
         if (width := tables[0].shape[1]) != c.hidden:
             weight = weights.take("small_to_mtp_projection.weight", c.hidden, width)
             bias = weights.take("small_to_mtp_projection.bias", c.hidden)
-            self.project = on.linear(weight, bias)
+            self.project = placement.linear(weight, bias)
             tables = [F.linear(table, weight, bias) for table in tables]  # once, not in every pass
-        self.tables = [table.to(on.dtype) for table in tables]
-        # A later pass's input is one code, so its first product can be looked up beside it.
+        self.tables = [table.to(placement.dtype) for table in tables]
+        # A later pass's input is one code, so its first matmul can be looked up beside it.
         qkv = self.decoder.layers[0].qkv
         self.tables[1:-1] = (torch.cat([table, qkv(table)], dim=1) for table in self.tables[1:-1])
         heads = (
@@ -38,10 +42,12 @@ class Predictor:
             for i in range(len(tables) - 1)
         )
         norm = self.decoder.norm_weight
-        self.heads = [on.linear(head, norm=norm, rms_eps=c.eps, wide=True) for head in heads]
+        self.heads = [
+            placement.linear(head, norm=norm, rms_eps=c.eps, fp32_out=True) for head in heads
+        ]
         self._passes: dict[int, list[Rows]] = {}
 
-    def __call__(self, hidden: Tensor, codes: Tensor, draws: Draws) -> None:
+    def __call__(self, hidden: Tensor, codes: Tensor, sampling: SamplingBatch) -> None:
         """Given `codes[:, 0]`, fill in the rest of `codes` [batch, codebooks]."""
         batch, groups = codes.shape
         config = self.decoder.config
@@ -55,7 +61,7 @@ class Predictor:
             else:
                 x = self.decoder(x[:, : config.hidden], rows, cache, qkv=x[:, config.hidden :])
             logits = self.heads[group - 1](x)
-            x = self.sampler.and_embed(logits, draws, group, codes[:, group], self.tables[group])
+            x = self.sampler.and_embed(logits, sampling, group, codes[:, group], self.tables[group])
 
     def _rows(self, batch: int, device: torch.device) -> list[Rows]:
         """The first pass takes positions 0 and 1, and each later pass one more."""

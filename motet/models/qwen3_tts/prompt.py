@@ -9,13 +9,13 @@ import numpy as np
 from motet.errors import StartupError
 from motet.models.prompt import (
     NONE,
-    Card,
-    Draw,
+    Capabilities,
     EncodedClip,
     Ids,
     Prompt,
     Prompter,
     Sampling,
+    SamplingParams,
     Script,
 )
 from motet.models.qwen3_tts import tokenizer
@@ -35,7 +35,7 @@ class QwenPrompter(Prompter):
         if self.codec["model_type"] != "qwen3_tts_tokenizer_12hz":
             raise StartupError(f"{source.name} is not a 12 Hz model, the only kind that is served.")
         self.tokenizer = tokenizer.load(source.folder)
-        self.card = self._card(read_json(source.folder / "generation_config.json"))
+        self.capabilities = self._capabilities(read_json(source.folder / "generation_config.json"))
         self.pad, self.bos, self.eod, self.im_start, self.im_end = (
             self.config[f"{name}_token_id"]
             for name in ("tts_pad", "tts_bos", "tts_eos", "im_start", "im_end")
@@ -66,7 +66,7 @@ class QwenPrompter(Prompter):
 
         whole_text = script.non_streaming_mode
         if whole_text is None:
-            whole_text = not self.card.needs_clip
+            whole_text = not self.capabilities.needs_clip
         if whole_text and not script.live:
             parts.append(self._rows(text, self.talker["codec_pad_id"]))
             feed = []
@@ -117,7 +117,7 @@ class QwenPrompter(Prompter):
             tags.append(ids["spk_id"][script.voice])
         return [*tags, ids["codec_pad_id"]]
 
-    def _card(self, generation: Mapping[str, Any]) -> Card:
+    def _capabilities(self, generation: Mapping[str, Any]) -> Capabilities:
         task = TASK_TYPES[self.config["tts_model_type"]]
         supports = {"language", "non_streaming_mode", "repetition_penalty", "task_type"}
         supports |= {"subtalker_temperature", "subtalker_top_k", "subtalker_top_p"}
@@ -126,19 +126,21 @@ class QwenPrompter(Prompter):
         elif task == "VoiceDesign" or self.config["tts_model_size"] != "0b6":
             supports.add("instructions")
 
-        def draw(prefix: str, switch: str, penalty: float) -> Draw:
+        def params(prefix: str, switch: str, penalty: float) -> SamplingParams:
             temperature = generation.get(f"{prefix}temperature", 0.9)
             top_k, top_p = generation.get(f"{prefix}top_k", 50), generation.get(f"{prefix}top_p", 1)
-            return Draw(temperature if generation.get(switch, True) else 0, top_k, top_p, penalty)
+            return SamplingParams(
+                temperature if generation.get(switch, True) else 0, top_k, top_p, penalty
+            )
 
-        return Card(
+        return Capabilities(
             family="qwen3-tts",
             sample_rate=self.codec["output_sample_rate"],
             hop=self.codec["decode_upsample_rate"],
             context=self.talker["max_position_embeddings"],
             sampling=Sampling(
-                main=draw("", "do_sample", generation.get("repetition_penalty", 1.05)),
-                secondary=draw("subtalker_", "subtalker_dosample", 1.0),
+                main=params("", "do_sample", generation.get("repetition_penalty", 1.05)),
+                secondary=params("subtalker_", "subtalker_dosample", 1.0),
             ),
             supports=frozenset(supports),
             voices=tuple(self.talker.get("spk_id") or ()),

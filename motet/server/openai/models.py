@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict
 
 from motet.server.errors import documented
-from motet.server.state import service_of
+from motet.server.state import server_of
 
 router = APIRouter(tags=["Models"], responses=documented(403, 503))
 
@@ -79,22 +79,22 @@ async def list_model_names(request: Request) -> ModelNames:
 
 
 async def _describe(request: Request) -> Model:
-    service = service_of(request)
-    service.check_open()
-    card = service.speaker.card
-    draw = card.sampling.main
+    server = server_of(request)
+    server.check_open()
+    capabilities = server.speech.capabilities
+    params = capabilities.sampling.main
     return Model(
-        id=service.engine.name,
-        family=card.family,
-        task_type=card.task_type,
-        sample_rate=card.sample_rate,
-        languages=sorted(card.languages),
-        supports=sorted(card.supports),
+        id=server.engine.name,
+        family=capabilities.family,
+        task_type=capabilities.task_type,
+        sample_rate=capabilities.sample_rate,
+        languages=sorted(capabilities.languages),
+        supports=sorted(capabilities.supports),
         defaults=Defaults(
-            voice=await service.speaker.voices.default(),
-            temperature=draw.temperature,
-            top_k=draw.top_k,
-            top_p=draw.top_p,
-            repetition_penalty=draw.repetition_penalty,
+            voice=await server.speech.voices.default(),
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            repetition_penalty=params.repetition_penalty,
         ),
     )

@@ -10,7 +10,7 @@ from motet.server.openai import realtime_schema as schema
 from motet.server.openai.realtime_response import Response, event, new_id
 from motet.server.sockets.session import Session, unknown_event
 from motet.speech.request import Options
-from motet.speech.resolved import Plan
+from motet.speech.resolved import ResolvedRequest
 
 _EVENTS = "session.update, response.create, response.cancel, conversation.item.create"
 
@@ -21,9 +21,9 @@ class RealtimeSession(Session[Response]):
     def __init__(self, websocket: WebSocket) -> None:
         super().__init__(websocket)
         self._settings = schema.Settings()
-        self._plan: Plan | None = None
+        self._resolved: ResolvedRequest | None = None
         """The latest: while the options stay the same, so does the voice, and no clip is read."""
-        self._planned: Options | None = None
+        self._resolved_options: Options | None = None
         self._held = ""
         """The text of the items that no response has spoken."""
 
@@ -48,17 +48,20 @@ class RealtimeSession(Session[Response]):
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
         id = message.get("event_id")
         fields = {**describe(error).model_dump(), "event_id": id if isinstance(id, str) else None}
-        self.line.post(event("error", error=fields))
+        self.channel.post(event("error", error=fields))
 
     async def _update(self, update: schema.SessionUpdate) -> None:
         settings = self._settings.merged(update.session, "session")
         try:
             options = settings.options()
-            self._plan, self._planned = await self.service.speaker.plan(options), options
+            self._resolved, self._resolved_options = (
+                await self.server.speech.resolve(options),
+                options,
+            )
         except RequestError as error:
             if error.code != "voice_required":  # Pipecat names its voice only in each response
                 raise settings.locate(error, "session") from None
-            self._plan = None
+            self._resolved = None
         self._settings = settings.without_unknown(options)
         self._post_session("session.updated")
 
@@ -75,8 +78,8 @@ class RealtimeSession(Session[Response]):
             "status": "completed",
             "content": [{"type": "input_text", "text": part} for part in item.texts],
         }
-        self.line.post(event("conversation.item.added", item=described))
-        self.line.post(event("conversation.item.done", item=described))
+        self.channel.post(event("conversation.item.added", item=described))
+        self.channel.post(event("conversation.item.done", item=described))
 
     async def _respond(self, fields: schema.ResponseFields) -> None:
         fields.check_metadata()
@@ -88,15 +91,22 @@ class RealtimeSession(Session[Response]):
         settings = self._settings.merged(fields, "response")
         try:
             options = settings.options()
-            if not self._plan or self._planned != options:
-                self._plan, self._planned = await self.service.speaker.plan(options), options
+            if not self._resolved or self._resolved_options != options:
+                self._resolved, self._resolved_options = (
+                    await self.server.speech.resolve(options),
+                    options,
+                )
         except RequestError as error:
             raise settings.locate(error, "response") from None
         self.check_room()
         self._held = still_held
-        record = self.service.record("realtime", f"{self.id}.{self.started}")
-        utterance = self.service.speaker.speak(self._plan, text)
-        self.start(Response(self.line, record, self._plan, utterance, text, fields.metadata))
+        request_metrics = self.server.track("realtime", f"{self.id}.{self.started}")
+        utterance = self.server.speech.speak(self._resolved, text)
+        self.start(
+            Response(
+                self.channel, request_metrics, self._resolved, utterance, text, fields.metadata
+            )
+        )
 
     def _stop(self, id: str | None) -> None:
         responses = [response for response in self.open if id in (None, response.id)]
@@ -109,10 +119,10 @@ class RealtimeSession(Session[Response]):
             "id": self.id,
             "object": "realtime.session",
             "type": "realtime",
-            "model": self.service.engine.name,
+            "model": self.server.engine.name,
             **self._settings.describe(),
         }
-        self.line.post(event(type, session=session))
+        self.channel.post(event(type, session=session))
 
 
 def _text_of(items: list[schema.Item], param: str) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from motet.audio.encoder import Encoder
 from motet.errors import RequestError
 from motet.server.errors import describe
-from motet.server.request_metrics import Record
-from motet.server.sockets.channel import Line, pieces
-from motet.speech.resolved import Plan
+from motet.server.request_metrics import RequestMetrics
+from motet.server.sockets.channel import Channel, pieces
+from motet.speech.resolved import ResolvedRequest
 from motet.speech.utterance import Utterance
 
 
@@ -18,25 +18,29 @@ class Response:
 
     def __init__(
         self,
-        line: Line,
-        record: Record,
-        plan: Plan,
+        channel: Channel,
+        request_metrics: RequestMetrics,
+        resolved: ResolvedRequest,
         utterance: Utterance,
         text: str,
         metadata: dict[str, Any] | None,
     ) -> None:
         self.id = new_id("resp")
-        self._line = line
-        self._record = record
+        self._channel = channel
+        self._request_metrics = request_metrics
         self._utterance = utterance
         self._text = text
         self._metadata = metadata
         self._item_id: str | None = None  # from the first audio on
-        options = plan.options
+        options = resolved.options
         self._encoder = Encoder(
-            options.response_format, plan.card.sample_rate, options.rate, options.speed
+            options.response_format, resolved.capabilities.sample_rate, options.rate, options.speed
         )
-        record.voice, record.characters, record.utterance = plan.voice, len(text), utterance
+        request_metrics.voice, request_metrics.characters, request_metrics.utterance = (
+            resolved.voice,
+            len(text),
+            utterance,
+        )
         self._post_response("response.created", status="in_progress", output=[])
 
     @property
@@ -48,28 +52,28 @@ class Response:
         sent_seconds = 0.0
         try:
             async for audio in self._encoder.stream(pcm):
-                await self._line.drained()
+                await self._channel.drained()
                 if not self._item_id:
                     self._open_item()
                 for piece in pieces(audio):
                     self._post_part("response.output_audio.delta", delta=base64.b64encode(piece))
-                self._record.audio(self._encoder.seconds - sent_seconds)
+                self._request_metrics.audio(self._encoder.seconds - sent_seconds)
                 sent_seconds = self._encoder.seconds
         except RequestError as error:
             self.fail(error)
             return
-        self._record.end(self._utterance.finish_reason)
+        self._request_metrics.end(self._utterance.finish_reason)
         if self._utterance.finish_reason == "length":
             self._finish("incomplete", reason="max_output_tokens")
         else:  # a guard's stop too: on any other status, clients throw the whole text away
             self._finish("completed")
 
     def fail(self, error: RequestError) -> None:
-        self._record.fail(error)
+        self._request_metrics.fail(error)
         self._finish("failed", error=describe(error).model_dump(exclude={"param"}))
 
     def cancel(self) -> None:
-        self._record.end("cancelled")
+        self._request_metrics.end("cancelled")
         self._finish("cancelled", reason="client_cancelled")
 
     def _open_item(self) -> None:
@@ -115,14 +119,14 @@ class Response:
 
     def _post_response(self, type: str, **fields: object) -> None:
         known = {"id": self.id, "object": "realtime.response", "metadata": self._metadata}
-        self._line.post(event(type, response=known | fields))
+        self._channel.post(event(type, response=known | fields))
 
     def _post_item(self, type: str, item: dict[str, Any]) -> None:
-        self._line.post(event(type, response_id=self.id, output_index=0, item=item))
+        self._channel.post(event(type, response_id=self.id, output_index=0, item=item))
 
     def _post_part(self, type: str, **fields: object) -> None:
         place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
-        self._line.post(event(type, response_id=self.id, **place, **fields))
+        self._channel.post(event(type, response_id=self.id, **place, **fields))
 
 
 def event(type: str, **fields: object) -> dict[str, object]:

@@ -13,9 +13,9 @@ from motet.audio.formats import content_type
 from motet.errors import RequestError
 from motet.server.connection import connection_of
 from motet.server.errors import describe
-from motet.server.request_metrics import Record
+from motet.server.request_metrics import RequestMetrics
 from motet.speech.request import SpeechRequest
-from motet.speech.resolved import Plan
+from motet.speech.resolved import ResolvedRequest
 from motet.speech.utterance import Utterance
 
 _MAX_IGNORED = 16
@@ -29,16 +29,16 @@ class ByteStream:
     scope: Scope
     send: Send
     model: str
-    plan: Plan
+    resolved: ResolvedRequest
     utterance: Utterance
     encoder: Encoder
-    record: Record
+    request_metrics: RequestMetrics
     started: bool = False
     seconds: float = 0.0
 
     async def write(self, audio: bytes) -> None:
         if audio:
-            self.record.audio(self.encoder.seconds - self.seconds)
+            self.request_metrics.audio(self.encoder.seconds - self.seconds)
             self.seconds = self.encoder.seconds
             await self._deliver(audio)
 
@@ -64,7 +64,7 @@ class ByteStream:
         waits = connection_of(self.scope).congested
         await self.send({"type": "http.response.body", "body": data, "more_body": more})
         if waits:
-            self.record.rest()
+            self.request_metrics.rest()
 
     def _headers(self) -> dict[str, object]:
         format, rate = self.encoder.format, self.encoder.sample_rate
@@ -73,14 +73,14 @@ class ByteStream:
             "cache-control": "no-store",
             "x-accel-buffering": "no",
             "x-model": quote(self.model),
-            "x-voice": quote(self.plan.voice),
+            "x-voice": quote(self.resolved.voice),
             "x-seed": self.utterance.seed,
             "x-sample-rate": rate,
             "x-channels": 1,
         }
         if format in ("pcm", "wav"):
             headers["x-bit-depth"] = 16
-        if ignored := self.plan.ignored[:_MAX_IGNORED]:
+        if ignored := self.resolved.ignored[:_MAX_IGNORED]:
             names = (quote(name[:_MAX_NAME], safe="") for name in ignored)
             headers["x-ignored-fields"] = ",".join(names)
         return headers

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from motet.errors import RequestError, explain
 from motet.server.bodies import read_form
 from motet.server.errors import documented, error_response
-from motet.server.state import service_of
+from motet.server.state import server_of
 from motet.voices.catalog import Voices
 
 
@@ -125,6 +125,6 @@ async def delete_voice(id: str, request: Request) -> Deleted:
 
 
 def _voices(request: Request) -> Voices:
-    service = service_of(request)
-    service.check_open()
-    return service.speaker.voices
+    server = server_of(request)
+    server.check_open()
+    return server.speech.voices

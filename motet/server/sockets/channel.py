@@ -20,7 +20,7 @@ _MESSAGE_BYTES = 256
 """About what a queued message costs besides its payload."""
 
 
-class Line:
+class Channel:
     """`post` never waits, so a cancel is answered in one go, with no audio slipping in between.
 
     Whoever makes audio waits for `drained` first: a slow reader then holds up its own generation.

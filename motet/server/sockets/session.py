@@ -11,8 +11,8 @@ from starlette import status
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from motet.errors import RequestError
-from motet.server.sockets.channel import Line
-from motet.server.state import service_of
+from motet.server.sockets.channel import Channel
+from motet.server.state import server_of
 from motet.speech.request import MAX_INPUT
 
 IDLE_SECONDS = 30 * 60.0
@@ -44,8 +44,8 @@ class Session(ABC, Generic[W]):
 
     def __init__(self, websocket: WebSocket) -> None:
         self.id: str = websocket.state.request_id
-        self.service = service_of(websocket)
-        self.line = Line(websocket)
+        self.server = server_of(websocket)
+        self.channel = Channel(websocket)
         self.open: dict[W, asyncio.Task[None]] = {}
         self.started = 0
         self._websocket = websocket
@@ -68,8 +68,8 @@ class Session(ABC, Generic[W]):
         await self._websocket.accept()
         try:
             async with self._tasks:
-                self.spawn(self.line.receive())
-                self.spawn(self.line.transmit())
+                self.spawn(self.channel.receive())
+                self.spawn(self.channel.transmit())
                 self.spawn(self._converse())
                 self.spawn(self._close_when_idle())
                 self.spawn(self._close_for_shutdown())
@@ -89,7 +89,7 @@ class Session(ABC, Generic[W]):
 
     def check_room(self) -> None:
         """Raise unless one more piece of work may start."""
-        self.service.check_open()
+        self.server.check_open()
         if len(self.open) >= MAX_OPEN:
             raise RequestError("overloaded", f"This socket has {MAX_OPEN} texts still to speak.")
 
@@ -111,7 +111,7 @@ class Session(ABC, Generic[W]):
         while self.open:
             self._none_open.clear()
             await self._none_open.wait()
-        self.line.close(code, reason)
+        self.channel.close(code, reason)
 
     async def _converse(self) -> None:
         if not await self.begin():
@@ -119,7 +119,7 @@ class Session(ABC, Generic[W]):
         while True:
             message = {}
             try:
-                message = await self.line.next_message()
+                message = await self.channel.next_message()
                 await self.handle(message)
             except RequestError as error:
                 self.refuse(error, message)
@@ -141,19 +141,19 @@ class Session(ABC, Generic[W]):
             work.fail(error)
 
     async def _close_when_idle(self) -> None:
-        while (left := self.line.active_at + IDLE_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
+        while (left := self.channel.active_at + IDLE_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(left)
-        self.line.close(status.WS_1000_NORMAL_CLOSURE, "Idle for too long.")
+        self.channel.close(status.WS_1000_NORMAL_CLOSURE, "Idle for too long.")
 
     async def _close_for_shutdown(self) -> None:
-        await self.service.draining.wait()
+        await self.server.draining.wait()
         await self.close_when_done(status.WS_1012_SERVICE_RESTART, "The server is shutting down.")
 
     async def _close_with_the_engine(self) -> None:
-        await self.service.engine.failure()
+        await self.server.engine.failure()
         error = RequestError("generation_failed", "The engine has stopped.")
         self._fail(error)
-        self.line.close(status.WS_1011_INTERNAL_ERROR, error.message)
+        self.channel.close(status.WS_1011_INTERNAL_ERROR, error.message)
 
 
 def unknown_event(type: object, known: str) -> RequestError:

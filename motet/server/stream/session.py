@@ -43,8 +43,8 @@ class StreamSession(Session[Turn]):
         try:
             await self._configure(await self._first_message())
         except RequestError as error:
-            self.line.post(error_event(error, None))
-            self.line.close(status.WS_1008_POLICY_VIOLATION, "No valid session.config.")
+            self.channel.post(error_event(error, None))
+            self.channel.close(status.WS_1008_POLICY_VIOLATION, "No valid session.config.")
             return False
         return True
 
@@ -53,7 +53,7 @@ class StreamSession(Session[Turn]):
             case "input.cancel":
                 self.cancel(*self.open)
                 self._writing = None
-                self.line.post({"type": "audio.cancelled", "next_utterance_index": self.started})
+                self.channel.post({"type": "audio.cancelled", "next_utterance_index": self.started})
             case _ if self._closing:
                 raise RequestError("invalid_state", "Only input.cancel may follow session.close.")
             case "session.config":
@@ -74,12 +74,12 @@ class StreamSession(Session[Turn]):
                 raise unknown_event(other, _EVENTS)
 
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
-        self.line.post(error_event(error, self._writing.index if self._writing else None))
+        self.channel.post(error_event(error, self._writing.index if self._writing else None))
 
     async def _first_message(self) -> dict[str, Any]:
         try:
             async with asyncio.timeout(CONFIG_SECONDS):
-                message = await self.line.next_message()
+                message = await self.channel.next_message()
         except TimeoutError:
             message = {}
         if message.get("type") != "session.config":
@@ -97,13 +97,13 @@ class StreamSession(Session[Turn]):
         except ValidationError as error:
             raise explain(error) from None
         options = Options.parse(fields)
-        plan = await self.service.speaker.plan(options)
-        granularity = plan.granularity(own.split_granularity)
+        resolved = await self.server.speech.resolve(options)
+        granularity = resolved.granularity(own.split_granularity)
         streamed = own.stream_audio
         if streamed is None:
             streamed = options.response_format in _HEADERLESS
-        self._config = Config(self.id, plan, granularity, streamed)
-        self.line.post(
+        self._config = Config(self.id, resolved, granularity, streamed)
+        self.channel.post(
             {
                 "type": "session.configured",
                 "session_id": self.id,
@@ -112,7 +112,7 @@ class StreamSession(Session[Turn]):
                 "channels": options.channels,
                 "stream_audio": streamed,
                 "split_granularity": granularity,
-                "ignored_fields": plan.ignored,
+                "ignored_fields": resolved.ignored,
             }
         )
 
@@ -133,7 +133,7 @@ class StreamSession(Session[Turn]):
     def _turn(self) -> Turn:
         if not self._writing:
             self.check_room()
-            self._writing = Turn(self.service, self.line, self._config, self.started)
+            self._writing = Turn(self.server, self.channel, self._config, self.started)
             self.start(self._writing)
         return self._writing
 

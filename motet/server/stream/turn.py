@@ -7,17 +7,17 @@ from typing import Any
 from motet.audio.encoder import Encoder
 from motet.errors import RequestError
 from motet.server.errors import error_type
-from motet.server.sockets.channel import Line, pieces
-from motet.server.state import Service
-from motet.speech.events import Flushed, SentenceEnd, SentenceStart
-from motet.speech.resolved import Plan
+from motet.server.sockets.channel import Channel, pieces
+from motet.server.state import ServerState
+from motet.speech.events import Flushed, SegmentEnd, SegmentStart
+from motet.speech.resolved import ResolvedRequest
 from motet.text.splitter import Granularity
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
     session_id: str
-    plan: Plan
+    resolved: ResolvedRequest
     granularity: Granularity
     stream_audio: bool
 
@@ -28,14 +28,17 @@ class Turn:
     _encoder: Encoder
     """Each sentence has its own, so that its tail is heard and, in a container, it is a file."""
 
-    def __init__(self, service: Service, line: Line, config: Config, index: int) -> None:
+    def __init__(self, server: ServerState, channel: Channel, config: Config, index: int) -> None:
         self.index = index
         self.commits_waiting = 0
-        self._line = line
+        self._channel = channel
         self._config = config
-        self._utterance = service.speaker.open(config.plan, config.granularity)
-        self._record = service.record("ws", f"{config.session_id}.{index}")
-        self._record.voice, self._record.utterance = config.plan.voice, self._utterance
+        self._utterance = server.speech.open(config.resolved, config.granularity)
+        self._request_metrics = server.track("ws", f"{config.session_id}.{index}")
+        self._request_metrics.voice, self._request_metrics.utterance = (
+            config.resolved.voice,
+            self._utterance,
+        )
         self._ended = asyncio.Event()
         self._failed = False
         self._commits_answered = 0
@@ -49,19 +52,19 @@ class Turn:
 
     def write(self, text: str) -> None:
         self._utterance.write(text)
-        self._record.characters += len(text)
-        self._record.rest()
+        self._request_metrics.characters += len(text)
+        self._request_metrics.rest()
 
     def commit(self) -> None:
         self.commits_waiting += 1
         self._utterance.flush()
-        self._record.rest()
+        self._request_metrics.rest()
         if self._failed:
             self._answer_commit()
 
     def end(self) -> None:
         self._utterance.end()
-        self._record.rest()
+        self._request_metrics.rest()
         self._ended.set()
 
     async def run(self) -> None:
@@ -70,7 +73,7 @@ class Turn:
         except RequestError as error:
             self.fail(error)
         await self._ended.wait()
-        self._record.end(self._utterance.finish_reason)
+        self._request_metrics.end(self._utterance.finish_reason)
         self._post(
             "session.done", session_id=self._config.session_id, total_sentences=self._sentences
         )
@@ -80,28 +83,28 @@ class Turn:
             return
         self._failed = True
         self._utterance.cancel()
-        self._record.fail(error)
-        self._line.post(error_event(error, self.index))
+        self._request_metrics.fail(error)
+        self._channel.post(error_event(error, self.index))
         self._close_sentence("error")
         while self.commits_waiting:
             self._answer_commit()
 
     def cancel(self) -> None:
         self._utterance.cancel()
-        self._record.end("cancelled")
+        self._request_metrics.end("cancelled")
         self._close_sentence("cancelled")
 
     async def _speak(self) -> None:
         held: list[bytes] = []
         async for event in self._utterance:
             match event:
-                case SentenceStart():
+                case SegmentStart():
                     self._open_sentence(event.text)
                 case bytes() if self._config.stream_audio:
                     await self._send(await self._encoder.encode(event))
                 case bytes():
                     held.append(event)
-                case SentenceEnd():
+                case SegmentEnd():
                     tail = self._encoder.whole(b"".join(held)) if held else self._encoder.finish()
                     await self._send(await tail)
                     held.clear()
@@ -110,10 +113,12 @@ class Turn:
                     self._answer_commit()
 
     def _open_sentence(self, text: str) -> None:
-        plan = self._config.plan
-        format, rate = plan.options.response_format, plan.options.rate
-        self._encoder = Encoder(format, plan.card.sample_rate, rate, plan.options.speed)
-        self._record.began = self._utterance.text_at or self._record.began
+        resolved = self._config.resolved
+        format, rate = resolved.options.response_format, resolved.options.rate
+        self._encoder = Encoder(
+            format, resolved.capabilities.sample_rate, rate, resolved.options.speed
+        )
+        self._request_metrics.began = self._utterance.text_at or self._request_metrics.began
         self._post(
             "audio.start",
             sentence_index=self._sentences,
@@ -127,10 +132,10 @@ class Turn:
 
     async def _send(self, audio: bytes) -> None:
         if audio:
-            await self._line.drained()
+            await self._channel.drained()
             for frame in pieces(audio) if self._config.stream_audio else [audio]:
-                self._line.post(frame)
-            self._record.audio(self._encoder.seconds - self._sent_seconds)
+                self._channel.post(frame)
+            self._request_metrics.audio(self._encoder.seconds - self._sent_seconds)
             self._sent_bytes += len(audio)
             self._sent_seconds = self._encoder.seconds
 
@@ -158,7 +163,7 @@ class Turn:
         self._sentences_committed = self._sentences
 
     def _post(self, type: str, **fields: object) -> None:
-        self._line.post({"type": type, "utterance_index": self.index, **fields})
+        self._channel.post({"type": type, "utterance_index": self.index, **fields})
 
 
 def error_event(error: RequestError, utterance_index: int | None) -> dict[str, Any]:

@@ -20,7 +20,9 @@ CHECKPOINTS = list(dict.fromkeys(case.checkpoint for case in CASES))
 def test_decoder_equals_a_whole_decode_for_any_chunking(checkpoint, seed):
     prompter, loaded = driving.load(checkpoint)
     streams = [case.tensors["codes"] for case in checkpoint.cases]
-    waveforms = driving.decode(loaded.codec, prompter.card.hop, streams, random.Random(seed))
+    waveforms = driving.decode(
+        loaded.codec, prompter.capabilities.hop, streams, random.Random(seed)
+    )
     assert loaded.codec.lag == 9458
     for case, waveform in zip(checkpoint.cases, waveforms, strict=True):
         assert_close(waveform.numpy(), case.tensors["waveform"], atol=1e-5, rtol=0)

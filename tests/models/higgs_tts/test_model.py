@@ -51,10 +51,10 @@ def test_rows_and_frames_match(case):
     np.testing.assert_array_equal(frames, case.tensors["codes"])
 
 
-def by_the_book(drawn, begin, end):
+def by_the_book(sampled, begin, end):
     """One request's rows and frames from its draws, and whether it ended, with plain counters."""
-    n, rows, ramped, countdown, done = len(drawn[0]), [], 0, None, False
-    for row in drawn:
+    n, rows, ramped, countdown, done = len(sampled[0]), [], 0, None, False
+    for row in sampled:
         if ramped < n:
             row = row[: ramped + 1] + [begin] * (n - ramped - 1)
             ramped += 1
@@ -81,29 +81,29 @@ def test_delay_rules_hold_for_any_draws_in_a_batch_of_any_ages(n):
     config = replace(Config.read(TIED.source), codebooks=n, codes=4)
     model = higgs.HiggsModel(config, ZeroWeights(TIED.folder, CPU), Placement())
     slots = Slots(model.fields, streams, CPU)
-    drawn = np.random.default_rng(n).integers(config.end + 1, size=(streams, steps, n)).tolist()
-    rows, frames, done = [[] for _ in drawn], [[] for _ in drawn], [False] * streams
-    model.books.draw = lambda scripted, *_: scripted
+    sampled = np.random.default_rng(n).integers(config.end + 1, size=(streams, steps, n)).tolist()
+    rows, frames, done = [[] for _ in sampled], [[] for _ in sampled], [False] * streams
+    model.books.sample = lambda scripted, *_: scripted
 
     while running := [s for s in range(streams) if not done[s] and len(rows[s]) < steps]:
         batch = rng.sample(running, rng.randint(1, len(running)))
         slot = driving.ints(batch)
-        outcome = model.draw(driving.ints([drawn[s][len(rows[s])] for s in batch]), slot, slots)
+        outcome = model.sample(driving.ints([sampled[s][len(rows[s])] for s in batch]), slot, slots)
         slots["step"][slot] += 1
         for i, s in enumerate(batch):
             rows[s].append(outcome.row[i, 1:].tolist())
             frames[s] += [outcome.codes[i].tolist()] if outcome.has_frame[i] else []
             done[s] = bool(outcome.done[i])
 
-    expected = [by_the_book(script, config.begin, config.end) for script in drawn]
+    expected = [by_the_book(script, config.begin, config.end) for script in sampled]
     assert list(zip(rows, frames, done, strict=True)) == expected
     assert set(done) == {True, False}
 
 
 def test_rotary_table_is_rounded_in_bf16_only():
     exact = driving.load(TIED)[1].model.backbone.layers[0].attend.rope
-    on = Placement(dtype=torch.bfloat16)
-    rounded = higgs.load(TIED.source, on, on).model.backbone.layers[0].attend.rope
+    placement = Placement(dtype=torch.bfloat16)
+    rounded = higgs.load(TIED.source, placement, placement).model.backbone.layers[0].attend.rope
     assert torch.equal(rounded, exact.bfloat16().float())
     assert not torch.equal(rounded, exact)
 

@@ -43,7 +43,7 @@ def test_each_control_tag_is_one_token_and_other_special_spellings_are_text(prom
     assert {prompter.count_tokens(tag) for tag in TAGS} == {1}
     for spelling in ("<|audio|>", "<|ref_audio|>", "<|env:music|>", "<|emotion:boredom|>"):
         assert prompter.count_tokens(spelling) > 4
-        assert not prompter.card.tags.search(spelling)
+        assert not prompter.capabilities.tags.search(spelling)
 
 
 def test_an_added_token_that_is_not_marked_special_is_text_too(prompter, tmp_path):
@@ -54,7 +54,7 @@ def test_an_added_token_that_is_not_marked_special_is_text_too(prompter, tmp_pat
 def test_sounds_and_pauses_act_where_they_stand_and_other_tags_last(prompter):
     text = "<|style:singing|>La<|prosody:pause|><|sfx:sigh|>la<|prosody:pitch_low|>"
     text += "<|prosody:long_pause|><|prosody:pause|>"
-    assert prompter.card.lasting_tags.findall(text) == [
+    assert prompter.capabilities.lasting_tags.findall(text) == [
         "<|style:singing|>",
         "<|prosody:pitch_low|>",
     ]
@@ -62,13 +62,13 @@ def test_sounds_and_pauses_act_where_they_stand_and_other_tags_last(prompter):
 
 
 def test_the_operator_is_told_of_the_licence(prompter):
-    assert "non-commercial" in prompter.card.notice
+    assert "non-commercial" in prompter.capabilities.notice
 
 
 def test_a_tokenizer_with_no_transcript_marker_takes_no_transcript(tmp_path):
     prompter = prompter_with(tmp_path, "<|ref_text|>", "<|other|>")
     script = Script("Hello.", clip=prompter.blank_clip(24_000))
-    assert "ref_text" not in prompter.card.supports
+    assert "ref_text" not in prompter.capabilities.supports
     assert np.array_equal(
         prompter.prompt(replace(script, ref_text="Hi.")).rows, prompter.prompt(script).rows
     )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from motet.kernels.reference.sampler import Draws
+from motet.kernels.reference.sampler import SamplingBatch
 from motet.models.layers.delay import DelayedCodebooks
 from motet.models.layers.delay_prompt import delayed
 from motet.models.placement import Placement
@@ -37,5 +37,5 @@ def test_the_penalty_is_per_slot_and_codebook_and_spares_markers():
     slots, both = Slots(books.fields, 2, CPU.device), torch.arange(2, dtype=torch.int32)
     greedy = torch.tensor([[0.0, 0, 1, 2]] * 2)
     books.push(torch.tensor([[0, 1, 2]], dtype=torch.int32), both[:1], slots)
-    drawn = books.draw(torch.ones(2, 1), Draws(both, greedy, both.long(), both), slots)
-    assert drawn.tolist() == [[1, 0, 2], [0, 0, 2]]
+    sampled = books.sample(torch.ones(2, 1), SamplingBatch(both, greedy, both.long(), both), slots)
+    assert sampled.tolist() == [[1, 0, 2], [0, 0, 2]]

@@ -23,7 +23,7 @@ def test_clips_encode_as_in_the_official_codec(case):
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS, ids=str)
 def test_any_chunking_in_any_company_gives_the_official_waveform(checkpoint, seed):
     prompter, loaded = driving.load(checkpoint)
-    hop, cases = prompter.card.hop, checkpoint.cases
+    hop, cases = prompter.capabilities.hop, checkpoint.cases
     streams = [case.tensors["codes"] for case in cases]
     waveforms = driving.decode(loaded.codec, hop, streams, random.Random(seed))
     for case, waveform in zip(cases, waveforms, strict=True):

@@ -11,7 +11,7 @@ from motet.models.checkpoint import BlankWeights
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.model import load
 from motet.models.placement import Placement
-from motet.models.prompt import Draw, EncodedClip, Sampling, Script
+from motet.models.prompt import EncodedClip, Sampling, SamplingParams, Script
 from motet.models.slots import Slots
 from motet.models.source import Source
 from tests.goldens import SHARED, cases_of
@@ -34,8 +34,8 @@ def test_greedy_steps_match_the_official_model(case):
     primer = [] if job.prompt.primer is None else job.prompt.primer.tolist()
     assert primer + frames.tolist() == golden["codes"].tolist()
     heard = len(frames) - job.prompt.unheard
-    assert heard * prompter.card.hop == len(golden["waveform"])
-    assert len(rows) <= heard + prompter.card.extra_steps
+    assert heard * prompter.capabilities.hop == len(golden["waveform"])
+    assert len(rows) <= heard + prompter.capabilities.extra_steps
 
 
 class Reference:
@@ -102,7 +102,11 @@ def test_the_batched_state_machine_decides_as_the_rules_do_for_each_request(seed
         clip = EncodedClip(rng.integers(config.pad, size=shape, dtype=np.int32))
         script = Script("Hi", clip=clip if slot % 3 else None, ref_text="So" * (slot % 3 == 2))
         prompt, penalty, record = prompter.prompt(script), rng.choice([1, 0.5, 2]), slots.blank()
-        model.admit(record, prompt, Sampling(Draw(0, repetition_penalty=penalty), Draw(0)))
+        model.admit(
+            record,
+            prompt,
+            Sampling(SamplingParams(0, repetition_penalty=penalty), SamplingParams(0)),
+        )
         slots.write(slot, record)
         frames = [] if prompt.primer is None else prompt.primer.tolist()
         requests.append((Reference(config, heads, prompt, penalty), frames))
@@ -110,7 +114,7 @@ def test_the_batched_state_machine_decides_as_the_rules_do_for_each_request(seed
     while not all(reference.done for reference, _ in requests):
         batch = driving.ints([*rng.permutation(slots.spare)[:16], slots.spare, slots.spare])
         hidden = rng.standard_normal((len(batch), heads[0].shape[1]), np.float32)
-        outcome = model.draw(torch.from_numpy(hidden), batch, slots)
+        outcome = model.sample(torch.from_numpy(hidden), batch, slots)
         slots["step"][batch] += 1
         for i, slot in enumerate(batch[:-2]):
             reference, frames = requests[slot]
@@ -131,7 +135,7 @@ def test_the_batched_state_machine_decides_as_the_rules_do_for_each_request(seed
 @torch.inference_mode()
 def test_a_sampling_field_changes_its_own_row_and_no_other(change):
     prompter, loaded = driving.load(SMALL.checkpoint)
-    model, usual = loaded.model, prompter.card.sampling
+    model, usual = loaded.model, prompter.capabilities.sampling
     changed = replace(usual, main=replace(usual.main, **change))
     clip = EncodedClip(np.random.default_rng(0).integers(48, size=(30, 6), dtype=np.int32))
     prompt = prompter.prompt(Script("Hi", clip=clip, ref_text="So"))
@@ -144,7 +148,7 @@ def test_a_sampling_field_changes_its_own_row_and_no_other(change):
     batch, rows = driving.ints(range(4)), []
     width = model.backbone.config.hidden
     for hidden in torch.randn(8, width, generator=torch.Generator().manual_seed(0)):
-        rows.append(model.draw(hidden.repeat(4, 1), batch, slots).row)
+        rows.append(model.sample(hidden.repeat(4, 1), batch, slots).row)
         slots["step"][batch] += 1
     first, other, same, reseeded = torch.stack(rows, dim=1).tolist()
     assert first == same

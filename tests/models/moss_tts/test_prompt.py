@@ -51,7 +51,7 @@ def test_typed_control_tokens_stay_text(prompter):
 
 @pytest.mark.parametrize(("name", "label"), [("persian", "Persian (Farsi)"), ("thai", "Thai")])
 def test_languages_are_spelt_as_in_training(prompter, name, label):
-    assert name in prompter.card.languages
+    assert name in prompter.capabilities.languages
     assert f"- Language:\n{label}\n" in spelt(prompter.prompt(Script("Hi", language=name)))
 
 

@@ -40,7 +40,7 @@ def test_codec_equals_a_whole_decode_for_any_chunking(checkpoint):
         primer = case.job(prompter, loaded.encode).prompt.primer
         codes = case.tensors["codes"]
         streams.append(codes if primer is None else np.concatenate([primer, codes]))
-    waveforms = driving.decode(loaded.codec, prompter.card.hop, streams, random.Random(1))
+    waveforms = driving.decode(loaded.codec, prompter.capabilities.hop, streams, random.Random(1))
     for case, waveform in zip(checkpoint.cases, waveforms, strict=True):
         expected = case.tensors["waveform"]
         assert_close(waveform[-len(expected) :].numpy(), expected, atol=1e-5, rtol=0)

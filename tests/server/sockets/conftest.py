@@ -17,8 +17,8 @@ from motet.models import registry
 from motet.server.app import create_app
 from motet.server.connection import Connection
 from motet.server.listener import listen
-from motet.server.state import Service
-from motet.speech.service import Speaker
+from motet.server.state import ServerState
+from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 from tests.servers import PATIENCE
 
@@ -30,7 +30,7 @@ class Puppet(Engine):
         super().__init__(Settings("demo"))
         self.name, self.prompter, self.state = "demo", prompter, "ready"
         self.info = Ready("cpu", "float32", 8, 8192, 2048, 0)
-        self.service = Service(Speaker(self, VoiceStore(None)))
+        self.service = ServerState(SpeechService(self, VoiceStore(None)))
 
     @property
     def running(self):
@@ -95,9 +95,9 @@ async def puppet(demo_prompter, caplog):
 @pytest.fixture
 async def cloning(puppet, monkeypatch):
     """Lets the puppet clone, and gives a clip for it."""
-    card = puppet.prompter.card
-    card = dataclasses.replace(card, supports=card.supports | {"ref_audio"})
-    monkeypatch.setattr(puppet.prompter, "card", card)
+    capabilities = puppet.prompter.capabilities
+    capabilities = dataclasses.replace(capabilities, supports=capabilities.supports | {"ref_audio"})
+    monkeypatch.setattr(puppet.prompter, "capabilities", capabilities)
     tone = (8000 * np.sin(np.arange(48000) / 10)).astype(np.int16)
     wav = await Encoder("wav", 24000, 24000).whole(tone.tobytes())
     return "data:audio/wav;base64," + base64.b64encode(wav).decode()

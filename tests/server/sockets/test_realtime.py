@@ -236,8 +236,8 @@ async def test_a_socket_holds_256_responses(puppet):
 
 
 async def test_a_model_with_no_voice_of_its_own_asks_for_one_only_to_speak(puppet, monkeypatch):
-    card = dataclasses.replace(puppet.prompter.card, voices=(), needs_clip=True)
-    monkeypatch.setattr(puppet.prompter, "card", card)
+    capabilities = dataclasses.replace(puppet.prompter.capabilities, voices=(), needs_clip=True)
+    monkeypatch.setattr(puppet.prompter, "capabilities", capabilities)
     async with realtime(puppet) as client:
         await client.send("session.update", session=output(speed=1.5))
         assert (await client.next())["type"] == "session.updated"
