@@ -9,63 +9,34 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import uvicorn
 import uvloop
 
 from motet.engine.client import Engine
 from motet.engine.settings import Settings
 from motet.errors import MotetError
 from motet.server.app import create_app
-from motet.server.connection import Connection
-from motet.server.limits import DRAIN_SECONDS, MAX_BODY_BYTES
-from motet.server.listener import BACKLOG, accept_sockets, listen, url_of
-from motet.server.sockets.connection import SocketConnection, worth_logging
+from motet.server.limits import DRAIN_SECONDS
+from motet.server.listener import accept_sockets, listen, url_of
+from motet.server.logs import configure_logging
 from motet.server.state import ServerState
+from motet.server.web import PARTING_SECONDS, WebServer
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 
 logger = logging.getLogger("motet")
 
-_PARTING_SECONDS = 1
-"""For streams and sockets to tell their clients that the engine has gone."""
-
-
-class _WebServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would close the port at once, where a drain answers 503
-
 
 def run(settings: Settings, host: str, port: int, api_key: str | None, voices_dir: Path) -> None:
     """Return after a signal. Raise `MotetError` if the engine cannot start, or dies."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
-    logging.getLogger("uvicorn.error").addFilter(worth_logging)
+    configure_logging()
     with listen(host, port) as listener:
         server = ServerState(SpeechService(Engine(settings), VoiceStore(voices_dir)))
-        config = uvicorn.Config(
-            create_app(server, api_key),
-            http=Connection,
-            ws=SocketConnection,
-            ws_max_size=MAX_BODY_BYTES,
-            ws_ping_timeout=None,  # a pong may wait behind audio; stalls are judged by progress
-            ws_per_message_deflate=False,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=75,  # longer than proxies keep an idle connection
-            timeout_graceful_shutdown=_PARTING_SECONDS,
-        )
-        uvloop.run(_serve(server, _WebServer(config), listener))
+        uvloop.run(_serve(server, WebServer(create_app(server, api_key)), listener))
 
 
-async def _serve(server: ServerState, web: _WebServer, listener: socket.socket) -> None:
+async def _serve(server: ServerState, web: WebServer, listener: socket.socket) -> None:
     hurry = asyncio.Event()  # a second signal cuts the drain short
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(
@@ -111,18 +82,18 @@ async def _run_engine(server: ServerState, url: str) -> None:
         f" Try it at {url}"
     )
     reason = await engine.failure()
-    await asyncio.sleep(_PARTING_SECONDS)
+    await asyncio.sleep(PARTING_SECONDS)
     raise MotetError(reason)
 
 
-async def _drain(server: ServerState, web: _WebServer, hurry: asyncio.Event) -> None:
+async def _drain(server: ServerState, web: WebServer, hurry: asyncio.Event) -> None:
     logger.info("Draining for up to %.0f s. Signal again to stop now.", DRAIN_SECONDS)
     deadline = time.monotonic() + DRAIN_SECONDS
     while not server.idle:
         if time.monotonic() > deadline or hurry.is_set() or server.engine.state != "ready":
             await server.engine.close()  # whatever is still running fails, visibly
-            await asyncio.sleep(_PARTING_SECONDS)
+            await asyncio.sleep(PARTING_SECONDS)
             return
         await asyncio.sleep(0.05)
     # The last bytes of a finished response may still be on their way to a slow reader.
-    web.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), _PARTING_SECONDS)
+    web.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), PARTING_SECONDS)

@@ -7,7 +7,6 @@ import socket
 
 import numpy as np
 import pytest
-import uvicorn
 
 from motet.audio.encoder import Encoder
 from motet.engine.client import Engine
@@ -15,9 +14,9 @@ from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
 from motet.engine.settings import Settings
 from motet.models import registry
 from motet.server.app import create_app
-from motet.server.connection import Connection
 from motet.server.listener import listen
 from motet.server.state import ServerState
+from motet.server.web import WebServer
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 from tests.servers import PATIENCE
@@ -78,9 +77,7 @@ def demo_prompter():
 @pytest.fixture
 async def puppet(demo_prompter, caplog):
     engine = Puppet(demo_prompter)
-    app = create_app(engine.service, None)
-    quiet = {"lifespan": "off", "log_config": None, "ws_per_message_deflate": False}
-    server = uvicorn.Server(uvicorn.Config(app, http=Connection, **quiet))
+    server = WebServer(create_app(engine.service, None))
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop would
         engine.ws_url = f"ws://127.0.0.1:{listener.getsockname()[1]}"

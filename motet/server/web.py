@@ -1,0 +1,44 @@
+"""The web server that runs the application: uvicorn, with motet's settings."""
+
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from motet.server.connection import Connection
+from motet.server.limits import MAX_BODY_BYTES
+from motet.server.listener import BACKLOG
+from motet.server.sockets.connection import SocketConnection
+
+PARTING_SECONDS = 1
+"""How long streams and sockets get to tell their clients that the server is stopping."""
+
+
+class WebServer(uvicorn.Server):
+    """Serves `app` on the sockets that are passed to `serve`, until `should_exit` is set."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=Connection,
+                ws=SocketConnection,
+                ws_max_size=MAX_BODY_BYTES,
+                ws_ping_timeout=None,  # a pong may wait behind audio; stalls are judged by progress
+                ws_per_message_deflate=False,
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=BACKLOG,
+                timeout_keep_alive=75,  # longer than proxies keep an idle connection
+                timeout_graceful_shutdown=PARTING_SECONDS,
+            )
+        )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave signals to the caller. uvicorn would close the port, where a drain answers 503."""
+        yield
