@@ -21,6 +21,7 @@ from motet.engine.messages import (
     Finished,
     Job,
     Ready,
+    Release,
     Stats,
     Submit,
 )
@@ -128,6 +129,10 @@ class Engine:
         self._generations[generation.id] = generation
         self._send(Submit(generation.id, job))
         return generation
+
+    def release(self, utterance: int) -> None:
+        """Give up the room that the engine keeps for later jobs with this `Job.utterance`."""
+        self._send(Release(utterance))
 
     async def encode(self, samples: Samples) -> EncodedClip:
         """Encode a mono clip at the card's sample rate, beside the running streams."""

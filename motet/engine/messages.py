@@ -24,7 +24,12 @@ class Job:
     starts_at: float | None = None
     """When its first sample will be played. None: as soon as it exists."""
     continuation: bool = False
-    """A later segment of accepted work: it goes first, and is never refused."""
+    """A later segment, or a retry, of a request that was accepted. It is never refused."""
+    utterance: int | None = None
+    """A random number that is the same in all jobs of one listener. None: this job stands alone."""
+    last: bool = True
+    """No later job of the utterance will come. Until one says so, or `Release` is sent, the
+    engine keeps room for the listener, even while none of its jobs is running."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +63,19 @@ class Retime:
 
 
 @dataclass(frozen=True, slots=True)
+class Release:
+    """An utterance has ended or was cancelled before it submitted a job marked `last`."""
+
+    utterance: int
+
+
+@dataclass(frozen=True, slots=True)
 class Encode:
     id: int
     samples: Samples
 
 
-Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Encode
+Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Release | Encode
 
 
 @dataclass(frozen=True, slots=True)

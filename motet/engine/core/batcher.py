@@ -62,7 +62,11 @@ class Batcher:
         """Something is in flight on the device."""
         return bool(self.steps or self.vocoder.chunks)
 
-    def handle(self, command: m.Submit | m.Cancel | m.Feed | m.Pause | m.Retime) -> None:
+    def handle(
+        self, command: m.Submit | m.Cancel | m.Feed | m.Pause | m.Retime | m.Release
+    ) -> None:
+        if isinstance(command, m.Release):
+            return
         if isinstance(command, m.Submit):
             self._submit(command.id, command.job)
         elif stream := self.streams.get(command.id):

@@ -4,49 +4,11 @@ import gc
 import signal
 import socket
 import sys
-import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from motet.engine.core.link import Link
-from motet.engine.messages import Cancel, Encode, Fatal
+from motet.engine.messages import Fatal
 from motet.errors import StartupError
-
-if TYPE_CHECKING:
-    from motet.engine.core.batcher import Batcher
-    from motet.engine.core.clips import ClipWorker
-
-REPORT_SECONDS = 0.1
-
-
-def serve(link: Link, batcher: "Batcher", clips: "ClipWorker | None") -> None:
-    timeout: float | None = None
-    reported = 0.0
-    while True:
-        for command in link.receive(timeout):
-            if isinstance(command, Encode):
-                assert clips
-                clips.submit(command)
-                continue
-            if clips and isinstance(command, Cancel):
-                clips.cancel(command.id)
-            batcher.handle(command)
-
-        batcher.collect()
-        if batcher.events:  # before the next step, for which a CPU makes us wait
-            link.send(batcher.events)
-            batcher.events = []
-        batcher.advance()
-
-        now = time.monotonic()
-        idle = not (batcher.streams or batcher.busy or batcher.events or (clips and clips.busy))
-        hung = batcher.steps and now - batcher.steps[0].started > 10  # silence reports that
-        if idle or (now - reported > REPORT_SECONDS and not hung):
-            link.send([batcher.stats()])
-            reported = now
-        if batcher.events or (batcher.busy and batcher.runner.executor.padded):
-            timeout = 0  # a sleep, however short, would add to every first audio
-        else:
-            timeout = None if idle else REPORT_SECONDS
 
 
 def main() -> None:
@@ -58,6 +20,7 @@ def main() -> None:
     import torch  # takes seconds, in which the link already notices a lost front end
 
     from motet.engine.core.clips import ClipWorker
+    from motet.engine.core.loop import serve
     from motet.engine.core.startup import start_engine
 
     setup: list[Any] = []
