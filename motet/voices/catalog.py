@@ -116,7 +116,8 @@ class Voices:
 
     def _write(self, fields: dict[str, object], clip: bytes | None) -> Voice:
         if clip is not None:
-            samples, rate = clips.decode(clip, "audio_sample")
+            rate = 24_000
+            samples = clips.load(clip, rate, "audio_sample")
             fields |= {"clip_sha256": clips.digest(clip), "duration": round(len(samples) / rate, 2)}
         voice = Voice.model_validate(fields)
         self._store.write(voice, clip)
