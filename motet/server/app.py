@@ -1,24 +1,31 @@
-"""The application: its routes behind the gate, and one shape for every error."""
+"""The application: every protocol's routes behind the gate, and the answers to their errors."""
 
 from collections.abc import Awaitable
 
 from fastapi import Request, Response
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.requests import HTTPConnection
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
 from motet.server import operations, page
-from motet.server.access import AccessGate
-from motet.server.errors import error_response
+from motet.server.access import Access
+from motet.server.gate import Gate
 from motet.server.metrics import VERSION
-from motet.server.openai import models, realtime, speech, voices
+from motet.server.openai import speech
+from motet.server.openai.protocol import OPENAI
 from motet.server.openapi import DescribedApp
+from motet.server.protocol import Protocols
 from motet.server.state import ServerState
-from motet.server.stream import session as stream
+from motet.server.stream.protocol import STREAM
+
+PROTOCOLS = Protocols(OPENAI, STREAM)
 
 
-def create_app(server: ServerState, api_key: str | None) -> ASGIApp:
+def create_app(server: ServerState, access: Access | str | None) -> ASGIApp:
+    if not isinstance(access, Access):
+        access = Access.from_options("0.0.0.0", access, [])
     app = DescribedApp(
         title="motet",
         version=VERSION,
@@ -31,41 +38,48 @@ def create_app(server: ServerState, api_key: str | None) -> ASGIApp:
     app.router.default = _no_route
     speak = ServerErrorMiddleware(speech.SpeechEndpoint(server), handler=_broken)
     app.router.routes.append(Route(speech.PATH, speak, methods=["POST"]))
-    app.include_router(stream.router)
-    app.include_router(realtime.router)
-    app.include_router(voices.router)
-    app.include_router(models.router)
-    app.include_router(operations.router)
-    app.include_router(page.router)
+    for router in (*PROTOCOLS.routers, operations.router, page.router):
+        app.include_router(router)
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Speech skips FastAPI's layers, which would only lead to the same endpoint."""
         direct = scope["path"] == speech.PATH and scope.get("method") == "POST"
         return (speak if direct else app)(scope, receive, send)
 
-    return AccessGate(route, server, api_key)
+    return Gate(route, server, access, PROTOCOLS)
 
 
-async def _refused(_: Request, error: RequestError) -> Response:
-    return error_response(error)
+async def _refused(request: HTTPConnection, error: RequestError) -> Response:
+    return PROTOCOLS.error_response(request.scope, error)
 
 
-async def _no_route(_scope: Scope, _receive: Receive, _send: Send) -> None:
+async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
+    """Refuse an unknown path, with a hint if a wrong base URL or a last slash explains it."""
+    path = scope["path"].rstrip("/")
+    for guess in (path, f"/v1{path}", path.removeprefix("/v1")):
+        if _has_route({**scope, "path": guess}, Match.FULL, Match.PARTIAL):
+            hint = f"Did you mean {guess}? An OpenAI client's base URL ends in /v1."
+            raise RequestError("not_found", f"There is no such route. {hint}")
     raise RequestError("not_found", "There is no such route. See /docs.")
 
 
 async def _wrong_method(request: Request, _error: Exception) -> Response:
-    allowed = ", ".join(  # Starlette knows only those of the first route with this path
+    allowed = ", ".join(  # Starlette names only the methods of the first route with this path
         method
         for method in ("GET", "HEAD", "POST", "DELETE")
-        for route in request.app.routes
-        if route.matches({**request.scope, "method": method})[0] == Match.FULL
+        if _has_route({**request.scope, "method": method}, Match.FULL)
     )
-    response = error_response(RequestError("method_not_allowed", f"This route takes {allowed}."))
+    error = RequestError("method_not_allowed", f"This route takes {allowed}.")
+    response = await _refused(request, error)
     response.headers["allow"] = allowed
     return response
 
 
-async def _broken(_request: Request, _error: Exception) -> Response:
-    """Starlette raises the error again afterwards, so that its traceback is logged."""
-    return error_response(RequestError("internal_error", "The server failed. Its log says why."))
+async def _broken(request: Request, _error: Exception) -> Response:
+    """Answer 500. Starlette then raises the error again, so that its traceback is logged."""
+    error = RequestError("internal_error", "The server failed. Its log says why.")
+    return await _refused(request, error)
+
+
+def _has_route(scope: Scope, *matches: Match) -> bool:
+    return any(route.matches(scope)[0] in matches for route in scope["app"].routes)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import httpx
 import pytest
@@ -29,11 +30,12 @@ def test_every_route_needs_the_key_but_those_for_discovery(stranger):
     assert paths.keys() > OPEN
     for path, operations in paths.items():
         for method in operations:
-            response = stranger.request(method, path.replace("{id}", "ryan"))
+            response = stranger.request(method, re.sub("{.*?}", "ryan", path))
             if method == "get" and path in OPEN:
                 assert response.status_code == 200
             else:
-                assert error_of(response) == (401, "invalid_api_key", None)
+                assert response.status_code == 401
+                assert "invalid_api_key" in response.text
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import base64
 import dataclasses
 import socket
 
+import httpx
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from motet.engine.client import Engine
 from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
 from motet.engine.settings import Settings
 from motet.models import registry
+from motet.server.access import Access
 from motet.server.app import create_app
 from motet.server.listener import listen
 from motet.server.state import ServerState
@@ -75,14 +77,24 @@ def demo_prompter():
 
 
 @pytest.fixture
-async def puppet(demo_prompter, caplog):
+def access():
+    """The puppet's access rules. Parametrize this name to give it others."""
+    return Access.from_options("127.0.0.1", None, [])
+
+
+@pytest.fixture
+async def puppet(demo_prompter, access, caplog):
     engine = Puppet(demo_prompter)
-    server = WebServer(create_app(engine.service, None))
+    server = WebServer(create_app(engine.service, access))
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop would
-        engine.ws_url = f"ws://127.0.0.1:{listener.getsockname()[1]}"
+        engine.address = listener.getsockname()
+        engine.url, engine.ws_url = (f"{s}://127.0.0.1:{engine.address[1]}" for s in ("http", "ws"))
         serving = asyncio.create_task(server.serve([listener]))
-        yield engine
+        async with httpx.AsyncClient(
+            base_url=engine.url, timeout=PATIENCE, trust_env=False, verify=False
+        ) as engine.http:
+            yield engine
         server.should_exit = True
         await serving
     assert engine.service.idle and not engine.running, "a closed socket left work behind"
