@@ -1,7 +1,13 @@
-"""What is installed from a wheel or a git URL, away from this checkout, speaks."""
+"""A user's `pip install`, into an empty environment and with no constraints file, speaks.
 
+These tests take whatever releases pip finds today, so they fail when a new one breaks motet.
+"""
+
+import os
+import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -11,28 +17,73 @@ from tests import whisper
 ROOT = Path(__file__).parents[1]
 TEXT = "The quick brown fox jumps over the lazy dog."
 
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout"),
+]
 
-def run(*command, **options):
-    subprocess.run([str(part) for part in command], check=True, **options)
+
+class Environment:
+    """A new virtual environment, whose commands run outside the checkout."""
+
+    def __init__(self, folder):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        self.folder = folder
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+
+    def run(self, program, *arguments, check=True):
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "MOTET"))}
+        command = [self.folder / "bin" / program, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    def install(self, requirement):
+        self.run("pip", "install", "--quiet", "--no-compile", requirement)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_speaks(tmp_path, origin):
-    requirement = f"git+{ROOT.as_uri()}"
-    if origin == "wheel":
-        run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "clone")
-        (requirement,) = tmp_path.glob("*.whl")
-    site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+@pytest.fixture(scope="module")
+def with_torch(tmp_path_factory):
+    """Makes environments that hold only torch. They share one copy, since it is large."""
+    torch = Environment(tmp_path_factory.mktemp("torch"))
+    torch.install(re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)[0])
 
-    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site), "HOME": str(tmp_path)}}
-    which = f"import motet; assert motet.__file__.startswith({str(site)!r})"
-    run(sys.executable, "-c", which, **there)
-    run(site / "bin/motet", "say", TEXT, "--model", "demo", "--seed", 1, "-o", "out.wav", **there)
-    heard = whisper.transcribe((tmp_path / "out.wav").read_bytes()[44:], 24000)
+    def make():
+        environment = Environment(tmp_path_factory.mktemp("environment"))
+        (environment.packages / "torch.pth").write_text(f"{torch.packages}\n")
+        return environment
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
+    subprocess.run([sys.executable, "-m", "build", "-o", folder, folder / "clone"], check=True)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def from_wheel(with_torch, wheel):
+    environment = with_torch()
+    environment.install(wheel)
+    return environment
+
+
+@pytest.fixture(scope="module")
+def from_git(with_torch):
+    environment = with_torch()
+    environment.install(f"git+{ROOT.as_uri()}")
+    return environment
+
+
+@pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
+def test_an_installed_copy_speaks(request, origin):
+    environment = request.getfixturevalue(origin)
+    environment.run("motet", "say", TEXT, "--model", "demo", "--seed", 1, "-o", "out.wav")
+    heard = whisper.transcribe((environment.folder / "out.wav").read_bytes()[44:], 24000)
     assert whisper.word_error_rate([TEXT], [heard]) < 0.15
-    assert (site / "motet/models/demo/MODEL_CARD.md").is_file()
-    assert (site / "motet/server/playground/index.html").is_file()
+    assert (environment.packages / "motet/models/demo/MODEL_CARD.md").is_file()
+    assert (environment.packages / "motet/server/playground/index.html").is_file()

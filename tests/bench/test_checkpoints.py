@@ -11,7 +11,7 @@ from motet.bench.checkpoints.build import RECIPES, lay_out
 from motet.bench.texts import lines
 from motet.models import registry
 from motet.models.prompt import Script
-from motet.models.qwen3_tts import tokenizer
+from motet.models.tokenizer import TextTokenizer
 
 SHARED = Path(__file__).parents[3] / "shared/models"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published configs")
@@ -95,8 +95,6 @@ def test_the_texts_take_as_many_tokens_as_in_the_published_vocabulary(laid_out, 
     for name in ("vocab.json", "merges.txt"):
         packed = SHARED / f"qwen3-tts/published/tokenizer/{name}.gz"
         (tmp_path / name).write_bytes(gzip.decompress(packed.read_bytes()))
-    ours, real = (
-        sum(map(len, tokenizer.load(folder).encode_batch([line.text for line in lines()])))
-        for folder in (laid_out("qwen-1.7b")[0], tmp_path)
-    )
+    tokenizers = map(TextTokenizer.from_qwen2_files, (laid_out("qwen-1.7b")[0], tmp_path))
+    ours, real = (sum(len(t.encode(line.text)) for line in lines()) for t in tokenizers)
     assert ours == pytest.approx(real, rel=0.02)

@@ -115,4 +115,4 @@ class HiggsPrompter(Prompter):
 
 
 def prompter(source: Source) -> Prompter:
-    return HiggsPrompter(Config.read(source), TextTokenizer(source.folder))
+    return HiggsPrompter(Config.read(source), TextTokenizer.from_tokenizer_json(source.folder))

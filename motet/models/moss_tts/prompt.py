@@ -122,4 +122,4 @@ def _beside(token: int, codes: Ids) -> Ids:
 
 
 def prompter(source: Source) -> MossPrompter:
-    return MossPrompter(Config.read(source), TextTokenizer(source.folder))
+    return MossPrompter(Config.read(source), TextTokenizer.from_tokenizer_json(source.folder))

@@ -18,8 +18,8 @@ from motet.models.prompt import (
     SamplingParams,
     Script,
 )
-from motet.models.qwen3_tts import tokenizer
 from motet.models.source import Source, read_json
+from motet.models.tokenizer import TextTokenizer
 
 SPEAKER = -3
 """In the talker's column: the clip's speaker vector goes here."""
@@ -34,7 +34,7 @@ class QwenPrompter(Prompter):
         self.codec = read_json(source.folder / "speech_tokenizer/config.json")
         if self.codec["model_type"] != "qwen3_tts_tokenizer_12hz":
             raise StartupError(f"{source.name} is not a 12 Hz model, the only kind that is served.")
-        self.tokenizer = tokenizer.load(source.folder)
+        self._encode = TextTokenizer.from_qwen2_files(source.folder).encode
         self.capabilities = self._capabilities(read_json(source.folder / "generation_config.json"))
         self.pad, self.bos, self.eod, self.im_start, self.im_end = (
             self.config[f"{name}_token_id"]
@@ -90,10 +90,6 @@ class QwenPrompter(Prompter):
         frames = math.ceil(samples / self.codec["encode_downsample_rate"])
         codes = np.zeros((frames, self.talker["num_code_groups"]), np.int32)
         return EncodedClip(codes, np.zeros(self.talker["hidden_size"], np.float32))
-
-    def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
-        return ids
 
     def _rows(self, text: Sequence[int], talker: Sequence[int] | int) -> Ids:
         rows = np.full((len(text), 1 + self.talker["num_code_groups"]), NONE, np.int32)

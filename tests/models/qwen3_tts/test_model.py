@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from motet.models.checkpoint import BlankWeights
 from motet.models.placement import Placement
 from motet.models.qwen3_tts import model as qwen
-from motet.models.qwen3_tts import tokenizer
 from motet.models.source import Source
+from motet.models.tokenizer import TextTokenizer
 from tests import goldens
 from tests.models import driving
 
@@ -83,10 +83,8 @@ def test_published_vocabulary_gives_the_published_ids(tmp_path):
         packed = (PUBLISHED / "tokenizer" / f"{name}.gz").read_bytes()
         (tmp_path / name).write_bytes(gzip.decompress(packed))
     examples = json.loads((PUBLISHED / "tokenizer/examples.json").read_text())
-    loaded = tokenizer.load(tmp_path)
-    assert [loaded.encode(e["text"]).ids for e in examples["plain"]] == [
-        e["ids"] for e in examples["plain"]
-    ]
+    loaded = TextTokenizer.from_qwen2_files(tmp_path)
+    assert all(loaded.encode(e["text"]) == e["ids"] for e in examples["plain"])
 
     folder = PUBLISHED / "Qwen3-TTS-12Hz-1.7B-CustomVoice"
     for name in ("config.json", "generation_config.json", "speech_tokenizer"):
