@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from motet.engine.settings import Settings
+from motet.voices import folder
 
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "A hub name, a folder, or 'demo'."},
@@ -37,7 +38,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
 VoicesDir = Annotated[
     Path, typer.Option(envvar="MOTET_VOICES_DIR", help="The folder of stored voices.")
 ]
-DEFAULT_VOICES_DIR = Path.home() / ".local/share/motet/voices"
+DEFAULT_VOICES_DIR = folder.DEFAULT_PATH
 
 
 def engine_flags(command: Callable[..., None]) -> Callable[..., None]:

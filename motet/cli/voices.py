@@ -8,16 +8,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir
+from motet.errors import MotetError
 
 if TYPE_CHECKING:
     from motet.voices.catalog import Voices
 
 app = typer.Typer(help="Create, list, get and delete stored voices.", no_args_is_help=True)
 
+# The presets of Qwen's published CustomVoice checkpoints, and the demo model's.
+_KNOWN_PRESETS = (
+    *("aiden", "dylan", "eric", "ono_anna", "ryan", "serena", "sohee", "uncle_fu", "vivian"),
+    "ada",
+)
+
 Name = Annotated[str, typer.Argument(help="The voice's name.")]
 Model = Annotated[
     str | None,
-    typer.Option(envvar="MOTET_MODEL", help="Go by this model: its presets, and what it can use."),
+    typer.Option(envvar="MOTET_MODEL", help="Add this model's presets, and check against it."),
 ]
 Codec = Annotated[str | None, typer.Option(envvar="MOTET_CODEC", help="The codec of --model.")]
 
@@ -31,16 +38,21 @@ def create(
     preset: Annotated[str | None, typer.Option(help="Make the name an alias of this one.")] = None,
     description: Annotated[str | None, typer.Option(help="A note on the speaker.")] = None,
     consent: Annotated[str | None, typer.Option(help="A record of the speaker's consent.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite a different voice of this name.")
+    ] = False,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
     model: Model = None,
     codec: Codec = None,
 ) -> None:
-    """Store a voice from a --clip, a --prompt or a --preset, in place of any of that name."""
+    """Store a voice from a --clip, a --prompt or a --preset."""
     from motet.audio.clips import MAX_CLIP_BYTES
     from motet.library.files import read_bytes
 
     if [clip, prompt, preset].count(None) != 2:
         raise typer.BadParameter("Give exactly one of --clip, --prompt and --preset.")
+    if preset and not model:
+        _check_preset(preset)
     adding = _open(voices_dir, model, codec).add(
         name,
         audio_sample=read_bytes(clip, MAX_CLIP_BYTES + 1) if clip else None,
@@ -49,6 +61,7 @@ def create(
         ref_text=transcript,
         speaker_description=description,
         consent=consent,
+        replace=replace,
     )
     typer.echo(f"Stored '{asyncio.run(adding).id}' in {voices_dir}.")
 
@@ -82,7 +95,7 @@ def list_(
 def get(
     name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR, model: Model = None, codec: Codec = None
 ) -> None:
-    """Show all that is stored of a voice, but for its clip."""
+    """Show everything that is stored with a voice, except its clip."""
     voice = asyncio.run(_open(voices_dir, model, codec).get(name))
     _print_json(voice.describe() | voice.model_dump(include={"prompt", "preset", "consent"}))
 
@@ -91,6 +104,19 @@ def get(
 def delete(name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR) -> None:
     """Delete a stored voice."""
     typer.echo(f"Deleted '{asyncio.run(_open(voices_dir, None, None).delete(name))}'.")
+
+
+def _check_preset(preset: str) -> None:
+    """Catch a misspelling when no model is named, by the presets of the known checkpoints."""
+    from motet.voices.catalog import nearest
+
+    if preset.strip().lower() in _KNOWN_PRESETS:
+        return
+    problem = f"No known model has the preset {preset!r}."
+    if meant := nearest(preset, _KNOWN_PRESETS):
+        way_out = "If it is a preset of your own checkpoint, name that with --model."
+        raise MotetError(f"{problem} Did you mean '{meant}'? {way_out}")
+    typer.echo(f"{problem} The voice will speak only on a model that has it.", err=True)
 
 
 def _open(folder: Path, model: str | None, codec: str | None) -> "Voices":

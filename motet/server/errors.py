@@ -25,9 +25,9 @@ _CODES = {
     403: ("origin_not_allowed", "voices_read_only"),
     404: ("not_found",),
     405: ("method_not_allowed",),
-    409: ("voice_is_preset", "too_many_voices"),
+    409: ("voice_exists", "voice_is_preset", "too_many_voices"),
     413: ("payload_too_large",),
-    500: ("generation_failed", "internal_error"),
+    500: ("generation_failed", "internal_error", "voices_unreadable"),
     503: ("overloaded", "not_ready", "shutting_down"),
 }
 STATUS = {code: status for status, codes in _CODES.items() for code in codes}
@@ -38,7 +38,7 @@ _MEANINGS = {
     401: "The server has an API key, and the request lacks it.",
     403: "The request comes from another site's page, or the voices cannot be written.",
     404: "There is no such voice.",
-    409: "The name is a preset's, or the folder is full.",
+    409: "The name is taken or is a preset's, or the folder is full.",
     413: "The body is over 16 MiB.",
     500: "The server failed. Nothing is wrong with the request.",
     503: "The server is full, loading or shutting down. `Retry-After` says when to try again.",

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from motet.audio.formats import SAMPLE_RATES, Format, check_rate, default_rate
 from motet.errors import RequestError, explain, invalid
-from motet.voices.store import MAX_NOTE
+from motet.voices.voice import MAX_NOTE
 
 MAX_INPUT = 20_000
 
@@ -25,6 +25,7 @@ _REFUSED = frozenset(
     }
 )
 _REFUSED_WHEN_TRUE = frozenset({"word_timestamps", "ignore_eos", "ssml"})
+_LARGEST_EXACT_FLOAT = 2**53
 _AGENTS_SDK_PROMPT = "You will receive partial sentences."
 
 _Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -44,9 +45,9 @@ class Options(BaseModel):
     model: str | None = None
     """Never checked: one server holds one model."""
     voice: str = Field("default", max_length=MAX_NOTE)
-    """A stored voice, a preset or one of OpenAI's names; also `speech`, or `{"id": name}`."""
+    """A stored voice, a preset or one of OpenAI's names; also `speaker`, or `{"id": name}`."""
     instructions: _Note | None = None
-    """The style, or on VoiceDesign the voice's description; also `instruct`."""
+    """The style, which VoiceDesign adds to the voice's description; also `instruct`."""
     response_format: Format = "pcm"
     """The audio format."""
     sample_rate: int | None = Field(None, json_schema_extra={"enum": [*SAMPLE_RATES, None]})
@@ -58,7 +59,7 @@ class Options(BaseModel):
     language: str = Field("auto", max_length=100)
     """`auto`, an English name or an ISO code."""
     ref_audio: str | None = None
-    """A clip of 1 to 30 s to clone, as a `data:` URI; also `references`, a list of one."""
+    """A clip of 1 to 30 s to clone, as base64 or a `data:` URI; also a list of one `references`."""
     ref_text: _Note | None = None
     """The clip's transcript."""
     x_vector_only_mode: bool | None = None
@@ -176,6 +177,8 @@ def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
             return []
         case "instructions", str() if value.startswith(_AGENTS_SDK_PROMPT):
             return []
+        case _, float() if value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
+            value = int(value)  # JSON has one type of number, and many encoders write 1 as 1.0
         case "response_format", "ulaw":
             return [(name, "mulaw")]
         case "references", _:
@@ -195,9 +198,7 @@ def _reference(references: object) -> list[tuple[str, Any]]:
             raise invalid("references", "it should be a list of one object")
     if "vq_codes" in given:
         raise RequestError("unsupported_parameter", "'vq_codes' is not supported.", "references")
-    if isinstance(given.get("data"), str) and not given["data"].startswith("data:"):
-        given["data"] = "data:;base64," + given["data"]
     clips = [("ref_audio", given[key]) for key in _CLIP_KEYS if key in given]
     if not clips:
-        raise invalid("references", "its item needs a data URI in 'audio_path'")
+        raise invalid("references", "its item needs base64 or a data URI in 'audio_path'")
     return clips + _meanings("ref_text", given.get("text", ""))

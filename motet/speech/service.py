@@ -15,7 +15,8 @@ from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
 from motet.text.splitter import SEGMENT_SIZE, Granularity
 from motet.voices.catalog import Voices
-from motet.voices.store import Voice, VoiceStore
+from motet.voices.store import VoiceStore
+from motet.voices.voice import Voice
 
 CLIP_PADDING_SECONDS = 0.5
 """Silence after a clip that the model will continue, so that it does not finish the last word."""
@@ -52,7 +53,7 @@ class SpeechService:
             "",
             voice=voice.preset if voice else None,
             language=language,
-            instructions=options.instructions or (voice.prompt if voice else None),
+            instructions=voice.instruct(options.instructions) if voice else options.instructions,
             non_streaming_mode=options.non_streaming_mode,
             duration_tokens=options.duration_tokens,
         )

@@ -1,7 +1,9 @@
 """The voices of one model: its presets, and those in the store that it can use."""
 
 import asyncio
+import difflib
 import time
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -9,13 +11,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from motet.audio import clips
 from motet.errors import RequestError, explain, invalid
 from motet.models.prompt import Capabilities
-from motet.voices.store import MAX_NOTE, NAME, Voice, VoiceStore
+from motet.voices import names
+from motet.voices.store import VoiceStore
+from motet.voices.voice import MAX_NOTE, Voice
 
 OPENAI_VOICES = frozenset(
     "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 )
 _FAVOURITE_PRESET = "ryan"
-_NAMES_SHOWN = 30
+_NAMES_SHOWN, _FILES_EXAMINED = 30, 200  # for an error's list of available voices
+_CHECKING_RATE = 24_000
 _TYPES = {"audio_sample": "audio_sample", "prompt": "prompt", "preset": "alias"}
 
 _Note = Annotated[str, Field(max_length=MAX_NOTE)]
@@ -32,47 +37,53 @@ class _Notes(BaseModel):
 
 
 class Voices:
-    """Names are matched in any case. With no card, no model has a say: all stored voices count."""
+    """Without `capabilities`, there are no presets, and every stored voice counts as usable."""
 
     def __init__(self, store: VoiceStore, capabilities: Capabilities | None) -> None:
         self._store = store
         self._capabilities = capabilities
-        names = capabilities.voices if capabilities else ()
-        self._presets = {name: Voice(id=name, type="preset", preset=name) for name in names}
+        self._presets = {
+            names.to_key(name): Voice(id=name, type="preset", preset=name)
+            for name in (capabilities.voices if capabilities else ())
+        }
         self._fallback = self._presets.get(_FAVOURITE_PRESET) or next(
             iter(self._presets.values()), None
         )
 
     async def resolve(self, name: str) -> Voice | None:
-        """The voice that a request means. None: it leaves the speaker to the model."""
-        id = name.lower()
-        if voice := await self._find(id):
+        """Return the voice that a request means, or None if the model is to choose a speaker."""
+        if voice := await self._find(name):
             return voice
-        if id != "default" and id not in OPENAI_VOICES:
+        if names.to_key(name) not in ("default", *OPENAI_VOICES):
             raise await self._not_found(name)
         return await self._find("default") or self._fallback
 
     async def default(self) -> str | None:
-        voice = await self.resolve("default")
+        """Return the id of the default voice, if there is one and it can be read."""
+        try:
+            voice = await self.resolve("default")
+        except RequestError:
+            return None
         return voice.id if voice else None
 
     async def get(self, name: str) -> Voice:
-        if voice := await self._find(name.lower()):
+        if voice := await self._find(name):
             return voice
         raise await self._not_found(name)
 
     async def with_clip(self, name: str) -> tuple[Voice, bytes]:
-        """A cloned voice as it is now, and its file."""
+        """Return a cloned voice as it is now, and its clip."""
         found = await asyncio.to_thread(self._store.read, name)
         if found is None or found[0].type != "audio_sample":
-            message = f"The clip of the voice '{name}' is gone or damaged."
+            message = f"The voice '{name}' has just been deleted or replaced."
             raise RequestError("voice_not_found", message, "voice")
         return found
 
-    async def list(self, stored: bool = True) -> list[Voice]:
-        found = await asyncio.to_thread(self._store.all) if stored else []
-        voices = self._presets | {voice.id: voice for voice in found if self._usable(voice)}
-        return [voices[id] for id in sorted(voices)]
+    async def list(self, stored: bool = True, limit: int | None = None) -> list[Voice]:
+        """Return the presets, and the usable voices among the first `limit` stored ones."""
+        found = await asyncio.to_thread(self._store.all, limit) if stored else []
+        usable = {names.to_key(voice.id): voice for voice in found if self._usable(voice)}
+        return sorted((self._presets | usable).values(), key=lambda voice: voice.id)
 
     async def add(
         self,
@@ -85,14 +96,15 @@ class Voices:
         speaker_description: str | None = None,
         consent: str | None = None,
         type: str | None = None,
+        replace: bool = False,
     ) -> Voice:
-        """Store a voice from exactly one source, in place of any other of that name."""
+        """Store a voice from exactly one source. Only `replace` overwrites a different voice."""
         self._store.writable_folder()
-        id = self._own_id(name)
+        id = self._new_id(name)
         try:
             notes = _Notes(
                 prompt=_given(prompt),
-                preset=_given(preset and preset.lower()),
+                preset=_given(preset and preset.strip().lower()),
                 ref_text=_given(ref_text),
                 speaker_description=_given(speaker_description),
                 consent=_given(consent),
@@ -103,35 +115,27 @@ class Voices:
         if _given(type) not in (None, source, _TYPES[source]):
             raise invalid("type", f"the source is '{source}'")
         fields = notes.model_dump() | {"type": _TYPES[source], "created_at": int(time.time())}
-        return await asyncio.to_thread(self._write, {"id": id, **fields}, audio_sample)
+        if audio_sample is not None:
+            fields |= await _examine(audio_sample)
+        voice = Voice(id=id, **fields)
+        return await asyncio.to_thread(self._store.write, voice, audio_sample, replace=replace)
 
     async def delete(self, name: str) -> str:
-        id = name.lower()
-        valid = bool(NAME.fullmatch(name))
-        if id in self._presets and not await self._stored(id):
-            raise _is_preset(id)
-        if not (valid and await asyncio.to_thread(self._store.delete, id)):
+        """Delete a stored voice, and return its id."""
+        if names.to_key(name) in self._presets and not await self._stored(name):
+            raise _is_preset(name)
+        if not await asyncio.to_thread(self._store.delete, name):
             raise await self._not_found(name)
-        return id
+        return names.to_id(name)
 
-    def _write(self, fields: dict[str, object], clip: bytes | None) -> Voice:
-        if clip is not None:
-            rate = 24_000
-            samples = clips.load(clip, rate, "audio_sample")
-            fields |= {"clip_sha256": clips.digest(clip), "duration": round(len(samples) / rate, 2)}
-        voice = Voice.model_validate(fields)
-        self._store.write(voice, clip)
-        return voice
-
-    def _own_id(self, name: str | None) -> str:
+    def _new_id(self, name: str | None) -> str:
         if name is None:
             raise RequestError("missing_parameter", "'name' is required.", "name")
-        if not NAME.fullmatch(name):
-            why = "use 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', starting with a letter or digit"
-            raise invalid("name", why)
-        if name.lower() in self._presets:
-            raise _is_preset(name.lower())
-        return name.lower()
+        if len(name) > MAX_NOTE or not names.is_valid(name):
+            raise invalid("name", names.RULE)
+        if names.to_key(name) in self._presets:
+            raise _is_preset(name)
+        return names.to_id(name)
 
     def _source(self, clip: bytes | None, notes: _Notes) -> str:
         values = {"audio_sample": clip, "prompt": notes.prompt, "preset": notes.preset}
@@ -145,7 +149,9 @@ class Voices:
             message = f"This model cannot make a voice from '{source}'."
             raise RequestError("unsupported_parameter", message, source)
         if self._capabilities and notes.preset and notes.preset not in self._presets:
-            message = f"Unknown preset. Available: {', '.join(sorted(self._presets))}."
+            meant = nearest(notes.preset, self._presets)
+            hint = f" Did you mean '{meant}'?" if meant else ""
+            message = f"Unknown preset.{hint} Available: {', '.join(sorted(self._presets))}."
             raise RequestError("voice_not_found", message, "preset")
         return source
 
@@ -160,31 +166,49 @@ class Voices:
             return True
         return self._takes(voice.type) and (not voice.preset or voice.preset in self._presets)
 
-    async def _stored(self, id: str) -> Voice | None:
-        if self._store.folder is None or not NAME.fullmatch(id):
-            return None
-        if self._store.is_current(id):
-            return self._store.find(id)
-        return await asyncio.to_thread(self._store.find, id)
+    async def _stored(self, name: str) -> Voice | None:
+        if self._store.is_cached(name):
+            return self._store.find(name)
+        return await asyncio.to_thread(self._store.find, name)
 
-    async def _find(self, id: str) -> Voice | None:
-        stored = await self._stored(id)
-        return stored if stored and self._usable(stored) else self._presets.get(id)
+    async def _find(self, name: str) -> Voice | None:
+        preset = self._presets.get(names.to_key(name))
+        try:
+            stored = await self._stored(name)
+        except RequestError as error:
+            if preset and error.code == "voices_unreadable":
+                return preset  # the model's own voices need no folder
+            raise
+        return stored if stored and self._usable(stored) else preset
 
     async def _not_found(self, name: str) -> RequestError:
-        ids = [voice.id for voice in await self.list()]
-        shown = ", ".join(ids[:_NAMES_SHOWN]) or "none"
-        more = f" and {len(ids) - _NAMES_SHOWN:,} more" if len(ids) > _NAMES_SHOWN else ""
-        problem = f"Unknown voice {name[:64]!r}."
-        if stored := await self._stored(name.lower()):
+        """Build the error from the first few voices only, so that a wrong name costs little."""
+        problem = f"Unknown voice {name[: names.MAX_LENGTH]!r}."
+        if stored := await self._stored(name):
             problem = f"This model cannot use the stored voice '{stored.id}' ({stored.type})."
+        ids = [voice.id for voice in await self.list(limit=_FILES_EXAMINED)]
+        shown = ", ".join(ids[:_NAMES_SHOWN]) or "none"
+        more = " and more" if len(ids) > _NAMES_SHOWN else ""
         return RequestError("voice_not_found", f"{problem} Available: {shown}{more}.", "voice")
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name of which `name` is probably a misspelling."""
+    return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)), None)
+
+
+async def _examine(clip: bytes) -> dict[str, object]:
+    """Check that a clip can be cloned, and return the fields that describe it."""
+    samples = await clips.load_async(clip, _CHECKING_RATE, "audio_sample")
+    seconds = round(len(samples) / _CHECKING_RATE, 2)
+    return {"duration": seconds, "clip_sha256": await asyncio.to_thread(clips.digest, clip)}
+
+
 def _given(text: str | None) -> str | None:
-    """A form sends its empty boxes too."""
+    """Treat blank text as not given, because a form sends its empty boxes too."""
     return text if text and text.strip() else None
 
 
-def _is_preset(id: str) -> RequestError:
-    return RequestError("voice_is_preset", f"'{id}' is one of the model's own voices.", "name")
+def _is_preset(name: str) -> RequestError:
+    message = f"'{names.to_id(name)}' is one of the model's own voices."
+    return RequestError("voice_is_preset", message, "name")

@@ -1,194 +1,187 @@
-"""The folder of stored voices. It is the only record, and several servers may share it.
-
-A voice is one file, `NAME.voice`: a ZIP archive of `voice.json` and the original `clip`. One file
-can be replaced by one rename, so a reader sees the old voice or the new, and nobody needs a lock.
-"""
+"""Stored voices by name. The folder is the only record; the store caches what it has read there."""
 
 import contextlib
 import logging
-import os
-import re
-import time
-import uuid
-import zipfile
-import zlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
-
-from pydantic import BaseModel, ConfigDict, model_validator
 
 from motet.errors import RequestError
+from motet.voices import names
+from motet.voices.folder import Stamp, VoiceFolder, file_name
+from motet.voices.voice import UnreadableVoice, Voice, pack, unpack
 
-MAX_NOTE = 2_000
-"""Characters in instructions, a transcript or a description."""
 MAX_VOICES = 10_000
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-
-_SUFFIX, _UNFINISHED = ".voice", ".unfinished"
-_ABANDONED_SECONDS = 3600
-_UNREADABLE = (
-    OSError,
-    EOFError,
-    KeyError,
-    ValueError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 _log = logging.getLogger(__name__)
 
-_Stamp: TypeAlias = tuple[int, int, int]
 
-
-class Voice(BaseModel):
-    """A voice, and the contents of `voice.json`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    format: Literal[1] = 1
-    id: str
-    type: Literal["audio_sample", "prompt", "alias", "preset"]
-    created_at: int = 0
-    clip_sha256: str | None = None
-    duration: float | None = None
-    ref_text: str | None = None
-    prompt: str | None = None
-    preset: str | None = None
-    speaker_description: str | None = None
-    consent: str | None = None
-
-    @model_validator(mode="after")
-    def _has_its_source(self) -> Self:
-        if not {"audio_sample": self.clip_sha256, "prompt": self.prompt}.get(
-            self.type, self.preset
-        ):
-            raise ValueError(f"a voice of type {self.type} lacks its source")
-        return self
-
-    def describe(self) -> dict[str, object]:
-        """The API's voice object."""
-        shown = {"type", "created_at", "duration", "ref_text", "speaker_description"}
-        head = {"id": self.id, "object": "audio.voice", "name": self.id}
-        return head | self.model_dump(include=shown)
+@dataclass(frozen=True, slots=True)
+class _Cached:
+    stamp: Stamp
+    voice: Voice | None
+    """None if the file could not be read. It is tried again, since the cause may pass."""
+    with_clip: bool
+    """Whether the clip was read too. Only then is `clip_sha256` known to be true."""
 
 
 class VoiceStore:
-    """Names are valid and in lower case. With no folder, it is empty and read-only."""
+    """With no folder, it is empty and read-only. Methods block, and raise `RequestError`.
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self._prefix = f"{folder}{os.sep}"
-        self._seen: dict[str, tuple[_Stamp, Voice | None]] = {}
+    A voice that cannot be read is an error, and never the same as a missing one: a missing
+    `alloy` means the default voice, who is somebody else.
+    """
 
-    def is_current(self, name: str) -> bool:
-        """Whether `find` will answer without reading a file. It costs one `stat`."""
-        stamp = self._stamp(name)
-        seen_stamp, voice = self._seen.get(name, (None, None))
-        return stamp is None or (stamp == seen_stamp and voice is not None)
+    def __init__(self, path: Path | None) -> None:
+        self._folder = VoiceFolder(path) if path else None
+        self._cache: dict[str, _Cached] = {}  # by file name
+        self._creating = threading.Lock()
+        self._folder_problem: str | None = None
+
+    def is_cached(self, name: str) -> bool:
+        """Whether `find` will answer at the cost of a few `stat` calls, as this does."""
+        if not (self._folder and names.is_valid(name)):
+            return True
+        with self._reading_folder():
+            key = names.to_key(name)
+            file = file_name(key)
+            if not (stamp := self._folder.stamp(file)):
+                files = self._folder.known_files()
+                return files is not None and key not in files
+        cached = self._cache.get(file)
+        return bool(cached and cached.stamp == stamp and cached.voice and cached.with_clip)
 
     def find(self, name: str) -> Voice | None:
-        stamp = self._stamp(name)
-        if stamp is None:
-            self._seen.pop(name, None)
-            return None
-        seen_stamp, voice = self._seen.get(name, (None, None))
-        if stamp != seen_stamp or voice is None:  # a failure to read it may have been a passing one
-            found = self.read(name, with_clip=False)
-            voice = found[0] if found else None
-            self._seen[name] = stamp, voice
-            if voice is None and stamp != seen_stamp:
-                _log.warning("Skipping %s%s: not a readable voice of format 1.", name, _SUFFIX)
-        return voice
+        file = self._locate(name)
+        return self._load(file, with_clip=True) if file else None
 
-    def read(self, name: str, with_clip: bool = True) -> tuple[Voice, bytes] | None:
-        """A voice and its clip, as they were at one moment. A damaged file counts as none."""
-        try:
-            with zipfile.ZipFile(self._path(name)) as archive:
-                voice = Voice.model_validate_json(archive.read("voice.json"))
-                clip = archive.read("clip") if with_clip and voice.clip_sha256 else b""
-        except _UNREADABLE:
-            return None
-        return voice.model_copy(update={"id": name}), clip
+    def read(self, name: str) -> tuple[Voice, bytes] | None:
+        """Return a voice and its clip, as they were at one moment."""
+        file = self._locate(name)
+        return self._unpack(file, with_clip=True) if file else None
 
-    def all(self) -> list[Voice]:
-        names = self._names()
-        for gone in set(self._seen) - names:
-            self._seen.pop(gone, None)
-        return [voice for name in sorted(names) if (voice := self.find(name))]
+    def all(self, limit: int | None = None) -> list[Voice]:
+        """Return the readable voices among the first `limit`, sorted by key."""
+        with self._reading_folder():
+            files = list(self._folder.files().values()) if self._folder else []
+        for gone in set(self._cache) - set(files):
+            self._cache.pop(gone, None)
+        voices = []
+        for file in files[:limit]:
+            try:
+                voices.append(self._load(file, with_clip=False))
+            except RequestError as error:
+                if error.code != "voice_not_found":  # one damaged file must not hide the others
+                    raise
+        return [voice for voice in voices if voice]
 
-    def write(self, voice: Voice, clip: bytes | None) -> None:
-        folder = self.writable_folder()
-        names = self._names()
-        if voice.id not in names and len(names) >= MAX_VOICES:
-            message = f"There are already {MAX_VOICES:,} stored voices. Delete one first."
-            raise RequestError("too_many_voices", message)
-        unfinished = folder / f".{uuid.uuid4().hex}{_UNFINISHED}"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with unfinished.open("xb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    archive.writestr("voice.json", voice.model_dump_json(indent=2))
-                    if clip is not None:
-                        archive.writestr("clip", clip)
-                file.flush()
-                os.fsync(file.fileno())
-            unfinished.replace(self._path(voice.id))
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                unfinished.unlink()
-            raise _unwritable(error) from None
-        _settle(folder)
+    def write(self, voice: Voice, clip: bytes | None, *, replace: bool = False) -> Voice:
+        """Store a voice, and return it. If the very same one is there, return that one."""
+        folder, contents = self.writable_folder(), pack(voice, clip)
+        file = self._locate(voice.id)
+        with _changing_folder():
+            if file is None and self._create(folder, names.to_key(voice.id), contents):
+                return voice
+            if replace:
+                folder.write(file or file_name(names.to_key(voice.id)), contents, replace=True)
+                return voice
+        with contextlib.suppress(RequestError):  # a damaged file may still hold a recording
+            if (stored := self.find(voice.id)) and stored.is_same_as(voice):
+                return stored
+        message = (
+            f"Another voice is stored as '{voice.id}'. Choose a different name, "
+            "or overwrite it with replace=true (--replace on the command line)."
+        )
+        raise RequestError("voice_exists", message, "name")
 
     def delete(self, name: str) -> bool:
-        """Whether there was such a voice."""
+        """Delete a voice, and return whether there was one."""
         folder = self.writable_folder()
-        try:
-            self._path(name).unlink()
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise _unwritable(error) from None
-        self._seen.pop(name, None)
-        _settle(folder)
-        return True
+        if file := self._locate(name):
+            with _changing_folder(), contextlib.suppress(FileNotFoundError):
+                folder.delete(file)
+                self._cache.pop(file, None)
+                return True
+        return False
 
-    def writable_folder(self) -> Path:
-        if self.folder is None:
+    def writable_folder(self) -> VoiceFolder:
+        if self._folder is None:
             message = "Voices cannot be stored, since no folder was given with --voices-dir."
             raise RequestError("voices_read_only", message)
-        return self.folder
+        return self._folder
 
-    def _path(self, name: str) -> Path:
-        return Path(self._prefix + name + _SUFFIX)
+    def _create(self, folder: VoiceFolder, key: str, contents: bytes) -> bool:
+        """Add a file, and return False if another writer has taken the name meanwhile."""
+        with self._creating:
+            if len(folder.files()) < MAX_VOICES:
+                try:
+                    folder.write(file_name(key), contents, replace=False)
+                except FileExistsError:
+                    return False
+                if len(folder.files()) <= MAX_VOICES:
+                    return True
+                folder.delete(file_name(key))  # another server took the last place
+        message = f"There are already {MAX_VOICES:,} stored voices. Delete one first."
+        raise RequestError("too_many_voices", message)
 
-    def _stamp(self, name: str) -> _Stamp | None:
-        if self.folder is None:
+    def _locate(self, name: str) -> str | None:
+        if not (self._folder and names.is_valid(name)):
             return None
+        with self._reading_folder():
+            return self._folder.locate(names.to_key(name))
+
+    def _load(self, file: str, *, with_clip: bool) -> Voice | None:
+        """Return the voice in a file, from the cache unless the file has changed."""
+        assert self._folder
+        with self._reading_folder():
+            if not (stamp := self._folder.stamp(file)):
+                return None
+        cached = self._cache.get(file)
+        unchanged = cached is not None and cached.stamp == stamp
+        if cached and unchanged and cached.voice and (cached.with_clip or not with_clip):
+            return cached.voice
         try:
-            status = os.stat(self._prefix + name + _SUFFIX)  # noqa: PTH116 (a Path costs more)
-        except OSError:
+            found = self._unpack(file, with_clip=with_clip)
+        except RequestError as error:
+            if not (cached and unchanged and cached.voice is None):
+                _log.warning("Skipping %r in the voices folder. %s", file, error.message)
+            self._cache[file] = _Cached(stamp, None, with_clip)
+            raise
+        voice = found[0] if found else None
+        self._cache[file] = _Cached(stamp, voice, with_clip)
+        return voice
+
+    def _unpack(self, file: str, *, with_clip: bool) -> tuple[Voice, bytes] | None:
+        assert self._folder
+        path = self._folder.path / file
+        try:
+            voice, clip = unpack(path, with_clip=with_clip)
+        except FileNotFoundError:
             return None
-        return status.st_ino, status.st_ctime_ns, status.st_size
+        except UnreadableVoice as error:
+            message = f"The stored voice '{names.to_id(path.stem)}' cannot be read: {error}."
+            raise RequestError("voice_not_found", message, "voice") from None
+        renamed = names.to_key(voice.id) != names.to_key(path.stem)
+        id = names.to_id(path.stem if renamed else voice.id)
+        return voice.model_copy(update={"id": id}), clip
 
-    def _names(self) -> set[str]:
-        stems = (path.stem for path in self.folder.glob(f"*{_SUFFIX}")) if self.folder else ()
-        return {stem for stem in stems if NAME.fullmatch(stem) and stem == stem.lower()}
-
-
-def _settle(folder: Path) -> None:
-    """Make a change outlast a power cut, and clear away what killed writers have left."""
-    with contextlib.suppress(OSError):  # the change stands; not every filesystem can do these
-        descriptor = os.open(folder, os.O_RDONLY)
+    @contextlib.contextmanager
+    def _reading_folder(self) -> Iterator[None]:
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-        for path in folder.glob(f".*{_UNFINISHED}"):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+            yield
+        except OSError as error:
+            message = f"The voices folder (--voices-dir) cannot be read: {error.strerror}."
+            if message != self._folder_problem:
+                self._folder_problem = message
+                _log.error(message)
+            raise RequestError("voices_unreadable", message) from None
 
 
-def _unwritable(error: OSError) -> RequestError:
-    message = f"The folder given with --voices-dir cannot be written: {error.strerror}."
-    return RequestError("voices_read_only", message)
+@contextlib.contextmanager
+def _changing_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"The voices folder (--voices-dir) cannot be written: {error.strerror}."
+        raise RequestError("voices_read_only", message) from None

@@ -82,3 +82,17 @@ def test_voices_are_created_listed_got_and_deleted(tmp_path, monkeypatch):
         run("voices", "delete", "anna")
     with pytest.raises(MotetError, match="model's own voices"):
         run("voices", "create", "ryan", "--preset", "aiden", "--model", TINY)
+
+
+def test_a_voice_is_overwritten_only_with_replace_and_a_misspelt_preset_is_caught(tmp_path):
+    def create(*arguments):
+        return run("voices", "create", "x", "--voices-dir", tmp_path, *arguments)
+
+    for model in ([], ["--model", TINY]):
+        with pytest.raises(MotetError, match="Did you mean 'vivian'"):
+            create("--preset", "vivan", *model)
+    assert list(tmp_path.iterdir()) == []
+    assert "No known model has" in create("--preset", "my_own").stderr
+    with pytest.raises(MotetError, match="--replace"):
+        create("--preset", "vivian")
+    assert "Stored 'x'" in create("--preset", "vivian", "--replace").stdout

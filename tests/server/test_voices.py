@@ -49,6 +49,20 @@ def test_an_alias_is_created_listed_spoken_and_deleted(small_server):
         assert error_of(http.request(method, f"{VOICES}/alloy"))[:2] == (404, "voice_not_found")
 
 
+def test_a_name_in_use_is_replaced_only_when_asked_and_unknown_fields_are_named(small_server):
+    def store(**fields):
+        return small_server.http.post(VOICES, files=form(name="小雨 Lee", **fields))
+
+    first = store(preset="vivian", colour="red")
+    assert (first.json()["id"], first.headers["x-ignored-fields"]) == ("小雨 lee", "colour")
+    assert store(preset="vivian").json() == first.json()
+    assert error_of(store(preset="ryan")) == (409, "voice_exists", "name")
+    assert store(preset="ryan", replace="true").is_success
+    spoken = small_server.speak(voice="小雨 LEE", **SHORT)
+    assert spoken.content == small_server.speak(voice="ryan", **SHORT).content
+    assert small_server.http.delete(f"{VOICES}/小雨 Lee").is_success
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [

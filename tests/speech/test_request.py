@@ -23,7 +23,11 @@ def parse(**fields):
         ({"do_sample": True, "ssml": False, "voice": None, "speaker_embedding": None}, {}),
         ({"extra_params": {"top_k": 3, "speaker": "bob"}}, {"top_k": 3, "voice": "bob"}),
         ({"references": [{"audio_path": URI, "text": "A."}]}, {"ref_audio": URI, "ref_text": "A."}),
-        ({"references": [{"data": "AAAA", "text": None}]}, {"ref_audio": "data:;base64,AAAA"}),
+        ({"references": [{"data": "AAAA", "text": None}]}, {"ref_audio": "AAAA"}),
+        (
+            {"seed": 1.0, "sample_rate": 8e3, "top_k": -1.0},
+            {"seed": 1, "sample_rate": 8000, "top_k": -1},
+        ),
     ],
 )
 def test_other_spellings_mean_the_same(given, meant):

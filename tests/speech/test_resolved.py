@@ -162,7 +162,7 @@ async def test_a_voice_is_known_by_its_clip_and_never_by_a_name(model, tmp_path)
     await service.voices.add("twin", audio_sample=LOW)
     kept = await resolve_for(service, voice="anna")
     assert await codes(voice="anna") == await codes(voice="twin") == low
-    await service.voices.add("anna", audio_sample=HIGH)
+    await service.voices.add("anna", audio_sample=HIGH, replace=True)
     assert await codes(voice="anna") == high
     assert kept.script.clip.codes.tobytes() == low
     assert len(service.engine.sent(Encode)) == 2

@@ -41,7 +41,7 @@ def test_two_servers_see_each_other_s_changes_and_a_killed_upload_harms_nothing(
         upload(first, "anna", CLIPS[0])
         assert listed(second) == ["anna"]
         old = spoken(second, "anna")
-        upload(first, "anna", CLIPS[1])
+        upload(first, "anna", CLIPS[1], replace="true")
         new = spoken(second, "anna")
         assert alike(new, spoken(first, "anna")) and not alike(new, old)
         upload(second, "bob", RECORDING)

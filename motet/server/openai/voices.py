@@ -10,17 +10,21 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from motet.errors import RequestError, explain
 from motet.server.bodies import read_form
 from motet.server.errors import documented, error_response
+from motet.server.openai.ignored import ignored_fields_header
 from motet.server.state import server_of
 from motet.voices.catalog import Voices
 
 
 class VoiceForm(BaseModel):
-    """Exactly one of `audio_sample`, `prompt` and `preset` is given."""
+    """Exactly one of `audio_sample`, `prompt` and `preset` is given.
 
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    Unknown fields are ignored, and named in the header `X-Ignored-Fields`.
+    """
+
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
 
     name: str
-    """Becomes the id, in lower case: 1 to 64 of `A-Za-z0-9._-`, from a letter or digit on."""
+    """Becomes the id, in lower case: 1 to 64 letters, digits, spaces and `._-'()`."""
     audio_sample: bytes | None = Field(None, strict=True)
     """A file to clone: wav, flac, mp3, ogg, m4a or webm, 1 to 30 s and up to 10 MiB."""
     prompt: str | None = None
@@ -35,6 +39,8 @@ class VoiceForm(BaseModel):
     """Stored, and not verified."""
     type: str | None = None
     """If given, it must match the source."""
+    replace: bool = False
+    """Overwrite a different voice of this name, which is otherwise a 409 `voice_exists`."""
 
 
 class Voice(BaseModel):
@@ -80,14 +86,14 @@ class _VoiceRoute(APIRoute):
 router = APIRouter(
     prefix="/v1/audio/voices",
     tags=["Voices"],
-    responses=documented(401, 403, 503),
+    responses=documented(401, 403, 500, 503),
     route_class=_VoiceRoute,
 )
 
 
 @router.get("")
 async def list_voices(request: Request) -> VoiceList:
-    """Those that the loaded model can use, sorted by id. Without the key, only the presets."""
+    """List the voices that the model can use, by id. Without the key, only presets are listed."""
     voices = await _voices(request).list(stored=request.state.trusted)
     return VoiceList(voices=[Voice.model_validate(voice.describe()) for voice in voices])
 
@@ -102,25 +108,28 @@ async def list_voices(request: Request) -> VoiceList:
         }
     },
 )
-async def create_voice(request: Request) -> Voice:
-    """Store a clip, a description or an alias. An existing name is replaced atomically."""
+async def create_voice(request: Request, response: Response) -> Voice:
+    """Store a clip, a description or an alias. Storing the very same voice again is harmless."""
     voices = _voices(request)
     try:
         form = VoiceForm.model_validate(await read_form(request))
     except ValidationError as error:
         raise explain(error) from None
-    return Voice.model_validate((await voices.add(**dict(form))).describe())
+    ignored = form.model_extra or {}
+    response.headers.update(ignored_fields_header(tuple(ignored)))
+    voice = await voices.add(**form.model_dump(exclude=set(ignored)))
+    return Voice.model_validate(voice.describe())
 
 
 @router.get("/{id}", responses=documented(404))
 async def get_voice(id: str, request: Request) -> Voice:
-    """Its audio is never returned."""
+    """Describe one voice. Its clip is never returned."""
     return Voice.model_validate((await _voices(request).get(id)).describe())
 
 
 @router.delete("/{id}", responses=documented(404, 409))
 async def delete_voice(id: str, request: Request) -> Deleted:
-    """Requests that have begun keep the voice."""
+    """Delete a stored voice. Requests that have begun keep it."""
     return Deleted(id=await _voices(request).delete(id))
 
 

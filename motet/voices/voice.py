@@ -1,0 +1,99 @@
+"""A voice, and its file: a ZIP archive of `voice.json` and the original `clip`."""
+
+import io
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from motet.audio import clips
+
+MAX_NOTE = 2_000
+"""The most characters in instructions, a transcript or a description."""
+
+_DAMAGE = (EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+class UnreadableVoice(Exception):
+    """A voice's file exists, but cannot be used. The message says why."""
+
+
+class Voice(BaseModel):
+    """The contents of `voice.json`. Readers of format 1 ignore keys that they do not know."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    id: str
+    type: Literal["audio_sample", "prompt", "alias", "preset"]
+    created_at: int = 0
+    clip_sha256: str | None = None
+    duration: float | None = None
+    ref_text: str | None = None
+    prompt: str | None = None
+    preset: str | None = None
+    speaker_description: str | None = None
+    consent: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_source(self) -> Self:
+        sources = {"audio_sample": self.clip_sha256, "prompt": self.prompt}
+        if not sources.get(self.type, self.preset):
+            raise ValueError(f"a voice of type {self.type} lacks its source")
+        return self
+
+    def describe(self) -> dict[str, object]:
+        """Return the API's voice object."""
+        shown = {"type", "created_at", "duration", "ref_text", "speaker_description"}
+        head = {"id": self.id, "object": "audio.voice", "name": self.id}
+        return head | self.model_dump(include=shown)
+
+    def is_same_as(self, other: "Voice") -> bool:
+        """Whether both were made from the same source and notes, at whatever time."""
+        incidental = {"id", "created_at", "duration"}
+        return self.model_dump(exclude=incidental) == other.model_dump(exclude=incidental)
+
+    def instruct(self, style: str | None) -> str | None:
+        """Return the model's instructions: the speaker's description, followed by the style."""
+        if not (self.prompt and style):
+            return self.prompt or style
+        description = self.prompt.rstrip()
+        return f"{description}{'.' if description[-1:].isalnum() else ''} {style}"
+
+
+def pack(voice: Voice, clip: bytes | None) -> bytes:
+    """Return the contents of a voice's file."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("voice.json", voice.model_dump_json(indent=2))
+        if clip is not None:
+            archive.writestr("clip", clip)
+    return file.getvalue()
+
+
+def unpack(path: Path, *, with_clip: bool) -> tuple[Voice, bytes]:
+    """Read a voice's file. Raises `FileNotFoundError` or `UnreadableVoice`.
+
+    With the clip, `clip_sha256` is the digest of what was read, whatever the file claims. Encoded
+    clips are cached by digest, so a false one would give this clip to another voice.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive:
+            voice = Voice.model_validate_json(_read_member(archive, "voice.json"))
+            if not (with_clip and voice.clip_sha256):
+                return voice, b""
+            clip = _read_member(archive, "clip")
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise UnreadableVoice(error.strerror or "its file is damaged") from None
+    except _DAMAGE:
+        raise UnreadableVoice("its file is damaged, or is not of format 1") from None
+    return voice.model_copy(update={"clip_sha256": clips.digest(clip)}), clip
+
+
+def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    with archive.open(name) as member:
+        return member.read(clips.MAX_CLIP_BYTES + 1)  # a small archive can unpack to any size
