@@ -21,6 +21,8 @@ from motet.audio.letters import BAND_EDGES_HZ, CLASS_LEVELS, ends_phrase, sounds
 Floats: TypeAlias = NDArray[np.float32]
 
 FRAME_SECONDS = 0.02
+_FFT_FRAMES = 50
+"""Frames are transformed in blocks that fit the CPU's cache."""
 
 _BAND_RANGE_DB = 50.0
 """A band's level is never taken to be further than this below its loud frames."""
@@ -92,10 +94,7 @@ class _FrameScores:
 
 
 def _score_frames(frames: NDArray[np.int16], rate: int) -> _FrameScores:
-    window, bins_to_bands = _filters(frames.shape[1], rate)
-    spectrum = np.fft.rfft(frames * window).view(np.float32)  # [frame, real and imaginary parts]
-    power = (np.square(spectrum[:, : len(bins_to_bands)]) @ bins_to_bands).T  # [band + 1, frame]
-    decibels = 10 * np.log10(power + 1e-3)
+    decibels = 10 * np.log10(_band_powers(frames, rate) + 1e-3)
     ordered = np.sort(decibels)
     loud, noise = ordered[:, len(frames) * 95 // 100], float(ordered[-1, len(frames) * 2 // 100])
     bands = np.maximum(decibels[:-1], loud[:-1, None] - _BAND_RANGE_DB)
@@ -117,13 +116,23 @@ def _score_frames(frames: NDArray[np.int16], rate: int) -> _FrameScores:
     return _FrameScores(*map(_running_sum, (classes, pause, _speech_frames(sounding))))
 
 
+def _band_powers(frames: NDArray[np.int16], rate: int) -> Floats:
+    """Return the power of each frame in each band, and in a last row the sum of the bands."""
+    window, edges = _window_and_edges(frames.shape[1], rate)
+    powers = np.empty((len(edges), len(frames)), np.float32)
+    for first in range(0, len(frames), _FFT_FRAMES):
+        block = slice(first, first + _FFT_FRAMES)
+        parts = np.fft.rfft(frames[block] * window, norm="forward").view(np.float32)
+        powers[:-1, block] = np.add.reduceat(np.square(parts[:, : edges[-1]]), edges[:-1], 1).T
+    powers[-1] = powers[:-1].sum(0)
+    return powers
+
+
 @cache
-def _filters(size: int, rate: int) -> tuple[Floats, Floats]:
-    """Return the window, and the matrix that sums squared FFT parts into each band and into all."""
-    hertz = np.fft.rfftfreq(size, 1 / rate).repeat(2)
-    band = np.searchsorted(BAND_EDGES_HZ, hertz[hertz < BAND_EDGES_HZ[-1]], "right") - 1
-    matrix = np.column_stack([band[:, None] == _BANDS, band >= 0])
-    return (np.hanning(size) / size).astype(np.float32), matrix.astype(np.float32)
+def _window_and_edges(size: int, rate: int) -> tuple[Floats, NDArray[np.intp]]:
+    """The bands' edges index a spectrum in which real and imaginary parts alternate."""
+    edges = 2 * np.fft.rfftfreq(size, 1 / rate).searchsorted(BAND_EDGES_HZ)
+    return np.hanning(size).astype(np.float32), edges
 
 
 def _speech_frames(sounding: NDArray[np.bool_]) -> NDArray[np.bool_]:
