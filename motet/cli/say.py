@@ -31,13 +31,13 @@ def say(
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="A text file to read, of any length.")
     ] = None,
-    encoding: Annotated[str, typer.Option(help="Of the file, or of standard input.")] = "utf-8",
+    encoding: Annotated[str, typer.Option(help="The text encoding of the input.")] = "utf-8",
     voice: Annotated[str | None, typer.Option(help="A preset or a stored voice.")] = None,
     clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
     transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
     language: Annotated[str | None, typer.Option(help="An English name or ISO code.")] = None,
     instructions: Annotated[
-        str | None, typer.Option(help="The style, or on VoiceDesign the voice's description.")
+        str | None, typer.Option(help="The style. VoiceDesign adds it to the voice's description.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Repeats a result.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
@@ -60,6 +60,8 @@ def say(
         raise MotetError("Audio would be written to the terminal. Name a file with --output.")
     if transcript and not clip:
         raise MotetError("--transcript needs --clip.")
+    if not piped:
+        files.check_not_input(output, clip, file, "/dev/stdin")
     options = parse_options(  # whatever can be refused without the model is refused first
         {
             "response_format": format or ("wav" if piped else files.format_of(output)),

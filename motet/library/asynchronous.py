@@ -1,5 +1,6 @@
 """motet as a library for asyncio programs: a model in, speech out, and no server."""
 
+import asyncio
 import base64
 import os
 from collections.abc import AsyncGenerator, Callable
@@ -21,6 +22,7 @@ from motet.speech.utterance import Utterance
 from motet.voices.store import VoiceStore
 
 _MOST_AT_ONCE = 64
+_LONGEST_PATH = 4096  # a longer `ref_audio` is base64
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class AsyncSynthesizer:
         **settings: Any,
     ) -> None:
         self._engine = Engine(Settings(model=os.fspath(model), **settings))
+        self._process_id = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._speech = SpeechService(
             self._engine, VoiceStore(Path(voices_dir) if voices_dir else None)
         )
@@ -90,23 +94,27 @@ class AsyncSynthesizer:
         await self.close()
 
     async def start(self) -> None:
+        """Load the model."""
+        self._process_id, self._loop = os.getpid(), asyncio.get_running_loop()
         await self._engine.start()
 
     async def close(self) -> None:
-        await self._engine.close()
+        """Unload the model. In a forked child it does nothing, since the parent owns it."""
+        if os.getpid() == self._process_id:
+            await self._engine.close()
 
     async def voices(self) -> list[str]:
         return [voice.id for voice in await self._ready().voices.list()]
 
     async def say(self, text: str, **options: Any) -> Speech:
-        """All of the speech at once."""
+        """Return all of the speech at once."""
         work = await self._work(text, parse_options(options), paced=False)
         audio = b"".join([chunk async for chunk in work.chunks(None)])
         header = work.encoder.exact_header()
         return Speech(**vars(work.report()), audio=header + audio[len(header) :])
 
     async def stream(self, text: str, **options: Any) -> AsyncGenerator[bytes]:
-        """The speech as it is made. Closing the generator stops the work."""
+        """Yield the speech as it is made. Closing the generator stops the work."""
         work = await self._work(text, parse_options(options), paced=True)
         async with aclosing(work.chunks(None)) as chunks:
             async for chunk in chunks:
@@ -122,14 +130,16 @@ class AsyncSynthesizer:
     ) -> Report:
         """Write a text of any length, in bounded memory. `progress` is told the fraction done.
 
-        A path's extension gives the format, and the file appears only once it is complete.
+        The file's extension gives the format. A path's file appears only once it is complete.
         """
         if isinstance(file, str | os.PathLike):
             options["response_format"] = options.get("response_format") or files.format_of(file)
+            files.check_not_input(Path(file), options.get("ref_audio"))
             with files.replacing(Path(file)) as opened:
                 return await self.save(text, opened, progress=progress, **options)
+        options["response_format"] = options.get("response_format") or files.format_of_file(file)
         work = await self._work(text, parse_options(options), paced=False)
-        start = file.tell() if file.seekable() else None
+        start = file.tell() if files.can_rewrite(file) else None
         async with aclosing(work.chunks(progress)) as chunks:
             async for chunk in chunks:
                 file.write(chunk)
@@ -143,6 +153,9 @@ class AsyncSynthesizer:
     def _ready(self) -> SpeechService:
         if self._engine.state != "ready":
             raise MotetError("The synthesizer has not been started, or has stopped.")
+        check_same_process(self._process_id)
+        if asyncio.get_running_loop() is not self._loop:
+            raise MotetError("Use the synthesizer on the event loop that started it.")
         return self._speech
 
     async def _work(self, text: str, options: Options, paced: bool) -> _Work:
@@ -159,10 +172,21 @@ class AsyncSynthesizer:
         )
 
 
+def check_same_process(process_id: int) -> None:
+    """Refuse a call in a forked child, which would wait for ever for the parent's threads."""
+    if os.getpid() != process_id:
+        raise MotetError(
+            "A synthesizer cannot be used after a fork. Make one in each process, "
+            "or share one between threads."
+        )
+
+
 def parse_options(given: dict[str, Any]) -> Options:
-    """As a request's, but a clip may be bytes or a path, and an unknown name is a mistake."""
+    """Parse a request's options. Here a clip may be bytes or a path, and no name may be unknown."""
     clip = given.get("ref_audio")
-    if isinstance(clip, os.PathLike) or (isinstance(clip, str) and not clip.startswith("data:")):
+    if isinstance(clip, str) and len(clip) <= _LONGEST_PATH and not clip.startswith("data:"):
+        clip = Path(clip)
+    if isinstance(clip, os.PathLike):
         clip = files.read_bytes(Path(clip), MAX_CLIP_BYTES + 1)
     if isinstance(clip, bytes):
         given = given | {"ref_audio": "data:;base64," + base64.b64encode(clip).decode()}

@@ -1,11 +1,15 @@
 """A user's own files: texts to read aloud, and audio to write."""
 
+import fcntl
+import io
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import regex
 
@@ -13,6 +17,8 @@ from motet.audio.formats import FORMATS
 from motet.errors import MotetError
 
 _EXTENSIONS: dict[str, str] = {name: name for name in FORMATS} | {"ogg": "opus", "ulaw": "mulaw"}
+# How documents begin: ZIP (EPUB, DOCX, ODT), PDF, old Office files, RTF, and gzip.
+_DOCUMENTS = (b"PK\x03\x04", b"%PDF-", b"\xd0\xcf\x11\xe0", b"{\\rtf", b"\x1f\x8b")
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uff65ー]"
 _JOINS = regex.compile(
@@ -31,7 +37,9 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def decode_text(data: bytes, encoding: str, name: str) -> str:
-    hint = "Name its encoding with --encoding, such as cp1252, utf-16, shift_jis or gb18030."
+    if data.startswith(_DOCUMENTS):
+        raise MotetError(f"{name} is not plain text. Only text files are read: convert it first.")
+    hint = "If it is a text file, name its --encoding: cp1252, utf-16, shift_jis or another."
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -62,32 +70,99 @@ def unwrap(text: str) -> str:
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
-    extension = Path(path).suffix[1:].lower()
-    if extension not in _EXTENSIONS:
-        known = ", ".join(f".{name}" for name in _EXTENSIONS)
-        raise MotetError(f"The name {os.fspath(path)} tells no audio format. End it in {known}.")
-    return _EXTENSIONS[extension]
+    """Return the audio format that a path's extension stands for."""
+    if format := _EXTENSIONS.get(Path(path).suffix[1:].lower()):
+        return format
+    known = ", ".join(f".{name}" for name in _EXTENSIONS)
+    problem = f"Cannot tell the audio format from {os.fspath(path)!r}."
+    raise MotetError(f"{problem} Name the format, or use one of {known}.")
+
+
+def format_of_file(file: BinaryIO) -> str | None:
+    """Return the audio format that an open file's name stands for, if it has such a name."""
+    name = getattr(file, "name", None)
+    if not isinstance(name, str | os.PathLike):
+        return None
+    return _EXTENSIONS.get(Path(name).suffix[1:].lower())
+
+
+def can_rewrite(file: BinaryIO) -> bool:
+    """Whether a header can be corrected later. In append mode, every write goes to the end."""
+    with suppress(AttributeError, OSError):  # a file in memory has no descriptor
+        if fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_APPEND:
+            return False
+    return file.seekable()
+
+
+def check_not_input(output: Path, *inputs: object) -> None:
+    """Refuse to write over a file that is being read, under whatever name."""
+    for path in inputs:
+        with suppress(OSError, ValueError):  # an input that is no file cannot be overwritten
+            if isinstance(path, str | os.PathLike) and output.is_file() and output.samefile(path):
+                raise MotetError(f"{output} is also an input. Choose another output file.")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only on success."""
+    """Open a file that takes the place of `path` only if the block succeeds.
+
+    Until then the file has no name, so a process that is killed leaves nothing behind.
+    """
+    with _writing(path):
+        is_stream = path.exists() and not path.is_file()  # a pipe or a device is not replaced
+        if is_stream:
+            raw = _NamedInErrors(path, "wb", path)
+        else:
+            target = Path(os.path.realpath(path))
+            if target.exists() and not _is_writable(target):
+                raise MotetError(f"Cannot write {path}: it is read-only.")
+            with tempfile.TemporaryFile(dir=target.parent) as anonymous:
+                raw = _NamedInErrors(os.dup(anonymous.fileno()), "r+b", path)
+    with io.BufferedWriter(raw) as file:
+        yield file
+        file.flush()
+        if not is_stream:
+            raw.seek(0)
+            with _writing(path):
+                _publish(raw, target)
+
+
+class _NamedInErrors(io.FileIO):
+    """A file whose failed writes name the user's path. The caller's own errors stay as they are."""
+
+    def __init__(self, file: Path | int, mode: str, shown: Path) -> None:
+        super().__init__(file, mode)
+        self._shown = shown
+
+    def write(self, data: Any, /) -> int:
+        with _writing(self._shown):
+            return super().write(data)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-            with path.open("wb") as file:
-                yield file
-            return
-        target = path.resolve()
-        unfinished = target.with_name(f".motet-{uuid.uuid4().hex[:8]}.unfinished")
-        with unfinished.open("xb") as file:
-            try:
-                yield file
-                file.flush()
-                unfinished.replace(target)
-            finally:
-                unfinished.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise MotetError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _is_writable(path: Path) -> bool:
+    """Look at the mode too, so that a read-only file is safe even from root."""
+    return os.access(path, os.W_OK) and bool(path.stat().st_mode & 0o222)
+
+
+def _publish(contents: io.FileIO, target: Path) -> None:
+    """Put `contents` at `target` in one step, with the mode of the file that was there."""
+    unfinished = target.with_name(f".motet-{uuid.uuid4().hex[:8]}.unfinished")
+    try:
+        with unfinished.open("xb") as file:
+            with suppress(OSError):  # there is no old file, or the filesystem has no modes
+                shutil.copymode(target, unfinished)
+            shutil.copyfileobj(contents, file)
+        unfinished.replace(target)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _tidy(text: str) -> str:

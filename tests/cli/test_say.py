@@ -32,10 +32,14 @@ def say(*arguments, input=None):
     [
         (["-f", "old.txt"], "old.txt is not valid UTF-8 at byte 7.*--encoding"),
         (["-f", "old.txt", "--encoding", "latin-99"], "no text encoding 'latin-99'"),
+        (["-f", "book.epub"], "Only text files are read"),
+        (["-f", "book.epub", "--encoding", "latin-1"], "Only text files are read"),
+        (["Hi.", "--clip", "old.txt", "-o", "./old.txt", "--format", "wav"], "also an input"),
+        (["-f", "old.txt", "-o", "old.txt", "--format", "wav"], "also an input"),
         (["-f", "missing.txt"], "Cannot read missing.txt: No such file"),
         (["-f", "blank.txt"], "no text to speak"),
         (["Hi.", "-f", "blank.txt"], "not both"),
-        (["Hi.", "-o", "out.txt"], r"no audio format.*\.wav"),
+        (["Hi.", "-o", "out.txt"], r"Cannot tell the audio format.*\.wav"),
         (["Hi.", "-o", "missing/out.wav"], "Cannot write missing/out.wav"),
         (["Hi.", "--clip", "missing.wav"], "Cannot read missing.wav"),
         (["Hi.", "--speed", "9"], "'speed'"),
@@ -48,9 +52,10 @@ def test_a_mistake_is_explained_before_any_model_is_loaded(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "old.txt").write_bytes(TEXT.encode("cp1252"))
     (tmp_path / "blank.txt").write_bytes(b"\xef\xbb\xbf\r\n\r\n")
+    (tmp_path / "book.epub").write_bytes(b"PK\x03\x04\x14\x00\xff")
     with pytest.raises(MotetError, match=message):
         run("say", "--model", tmp_path, *arguments)
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.slow

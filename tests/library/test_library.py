@@ -1,4 +1,6 @@
+import asyncio
 import io
+import multiprocessing
 import subprocess
 import sys
 import wave
@@ -9,7 +11,7 @@ import pytest
 import soundfile
 
 import motet
-from tests.servers import FIXTURES, eventually
+from tests.servers import FIXTURES, PATIENCE, eventually
 from tests.speech.scripted import BASE
 
 
@@ -81,6 +83,48 @@ def test_a_mistake_is_explained_and_leaves_no_file(demo, tmp_path, text, options
     with pytest.raises(motet.MotetError, match=message):
         demo.save(text, tmp_path / "a.wav", **options)
     assert list(tmp_path.iterdir()) == []
+
+
+SHORT = {"raw": True, "max_new_tokens": 2, "seed": 1}
+
+
+def test_an_open_file_gets_its_extension_s_format_and_one_header(demo, tmp_path):
+    for mode in ("wb", "ab"):
+        with (path := tmp_path / f"{mode}.wav").open(mode) as file:
+            demo.save("Hi.", file, **SHORT)
+        assert path.read_bytes().count(b"RIFF") == 1
+        assert len(soundfile.read(path)[0]) == 2 * 1920
+
+
+def test_save_does_not_overwrite_its_own_clip(demo, tmp_path):
+    (clip := tmp_path / "me.wav").write_bytes(b"a recording")
+    (tmp_path / "link.wav").symlink_to(clip)
+    with pytest.raises(motet.MotetError, match="also an input"):
+        demo.save("Hi.", tmp_path / "link.wav", ref_audio=str(clip))
+
+
+def test_progress_may_use_the_synthesizer_and_keeps_its_own_errors(demo, tmp_path):
+    def progress(_):
+        raise FileNotFoundError(2, f"{demo.voices()}")
+
+    with pytest.raises(FileNotFoundError, match="ada"):
+        demo.save("Hi.", tmp_path / "a.wav", progress=progress, **SHORT)
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(demo):
+    def in_child():
+        with pytest.raises(motet.MotetError, match="after a fork"), demo:
+            demo.say("Hi.")
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(PATIENCE)
+    assert child.exitcode == 0 and demo.say("Hi.", **SHORT).audio
+
+
+def test_another_event_loop_is_refused(demo):
+    with pytest.raises(motet.MotetError, match="event loop that started it"):
+        asyncio.run(demo._inner.say("Hi."))
 
 
 def test_a_model_that_cannot_load_is_explained(tmp_path):
