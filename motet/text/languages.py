@@ -49,3 +49,10 @@ def find_language(spelling: str, languages: tuple[str, ...]) -> str:
     if name not in languages:
         raise invalid("language", f"this model speaks {', '.join(['auto', *sorted(languages)])}")
     return name
+
+
+def code_of(language: str) -> str:
+    """Return the shortest code of one of a model's languages. A dialect has only its name."""
+    return min(
+        (code for code, name in _NAMES.items() if name == language), key=len, default=language
+    )

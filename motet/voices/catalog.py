@@ -18,6 +18,8 @@ from motet.voices.voice import MAX_NOTE, Voice
 OPENAI_VOICES = frozenset(
     "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 )
+_LIVEKIT_VOICES = ("f786b574-daa5-4673-aa0c-cbe3e8534c02", "hpp4j3vqnfwauoo0d1us")
+"""What LiveKit's Cartesia and ElevenLabs plugins send when their user has chosen no voice."""
 _FAVOURITE_PRESET = "ryan"
 _NAMES_SHOWN, _FILES_EXAMINED = 30, 200  # for an error's list of available voices
 _CHECKING_RATE = 24_000
@@ -34,6 +36,7 @@ class _Notes(BaseModel):
     ref_text: _Note | None
     speaker_description: _Note | None
     consent: _Note | None
+    display_name: _Note | None
 
 
 class Voices:
@@ -54,7 +57,7 @@ class Voices:
         """Return the voice that a request means, or None if the model is to choose a speaker."""
         if voice := await self._find(name):
             return voice
-        if names.to_key(name) not in ("default", *OPENAI_VOICES):
+        if names.to_key(name) not in ("default", *OPENAI_VOICES, *_LIVEKIT_VOICES):
             raise await self._not_found(name)
         return await self._find("default") or self._fallback
 
@@ -95,6 +98,7 @@ class Voices:
         ref_text: str | None = None,
         speaker_description: str | None = None,
         consent: str | None = None,
+        display_name: str | None = None,
         type: str | None = None,
         replace: bool = False,
     ) -> Voice:
@@ -108,6 +112,7 @@ class Voices:
                 ref_text=_given(ref_text),
                 speaker_description=_given(speaker_description),
                 consent=_given(consent),
+                display_name=_given(display_name),
             )
         except ValidationError as error:
             raise explain(error) from None

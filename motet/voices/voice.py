@@ -36,6 +36,8 @@ class Voice(BaseModel):
     preset: str | None = None
     speaker_description: str | None = None
     consent: str | None = None
+    display_name: str | None = None
+    """Set if the voice was stored through an API whose names are not ids."""
 
     @model_validator(mode="after")
     def _has_its_source(self) -> Self:
@@ -47,8 +49,13 @@ class Voice(BaseModel):
     def describe(self) -> dict[str, object]:
         """Return the API's voice object."""
         shown = {"type", "created_at", "duration", "ref_text", "speaker_description"}
-        head = {"id": self.id, "object": "audio.voice", "name": self.id}
+        head = {"id": self.id, "object": "audio.voice", "name": self.display_name or self.id}
         return head | self.model_dump(include=shown)
+
+    def mentions(self, text: str) -> bool:
+        """Whether the id, the name or the description contains `text`, in any case."""
+        labels = (self.id, self.display_name, self.speaker_description)
+        return any(text.casefold() in label.casefold() for label in labels if label)
 
     def is_same_as(self, other: "Voice") -> bool:
         """Whether both were made from the same source and notes, at whatever time."""
