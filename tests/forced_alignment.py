@@ -23,8 +23,11 @@ def _wav2vec2():
         pytest.skip(f"{MODEL} is neither cached nor reachable: {error}")
 
 
-def word_starts(pcm, words, rate=24_000):
-    """Return the start of each word, in seconds. Numbers must be spelled out, as in 'forty-two'."""
+def word_starts(pcm, words, rate=24_000, complete=True):
+    """Return the start of each word, in seconds. Numbers must be spelled out, as in 'forty-two'.
+
+    If the audio is not `complete`, only the words that it reaches are returned.
+    """
     import torch
 
     processor, model = _wav2vec2()
@@ -34,12 +37,13 @@ def word_starts(pcm, words, rate=24_000):
         scores = model(inputs).logits[0].log_softmax(-1).numpy()
     spelled = [re.sub(r"[^A-Z'|]", "", word.upper().replace("-", "|")) for word in words]
     tokens = processor.tokenizer.convert_tokens_to_ids(list("|".join(spelled)))
-    frames = _first_frames(scores, tokens, processor.tokenizer.pad_token_id)
+    frames = _first_frames(scores, tokens, processor.tokenizer.pad_token_id, complete)
     first_letters = np.cumsum([0, *(len(word) + 1 for word in spelled[:-1])])
-    return frames[first_letters] * FRAME_SECONDS - LAG_SECONDS
+    starts = frames[first_letters]
+    return starts[starts < len(scores)] * FRAME_SECONDS - LAG_SECONDS
 
 
-def _first_frames(scores, tokens, blank):
+def _first_frames(scores, tokens, blank, complete):
     """Find the best CTC path that spells `tokens`, and return the first frame of each token."""
     states = np.full(2 * len(tokens) + 1, blank)
     states[1::2] = tokens
@@ -51,7 +55,8 @@ def _first_frames(scores, tokens, blank):
         choices = np.stack([best, np.r_[-np.inf, best[:-1]], skip])
         moves.append(choices.argmax(0))
         best = choices.max(0) + frame[states]
-    state, path = len(states) - 2 + best[-2:].argmax(), []
+    state = len(states) - 2 + best[-2:].argmax() if complete else best.argmax()
+    path = []
     for move in reversed(moves):
         path.append(state)
         state -= move[state]

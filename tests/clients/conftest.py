@@ -1,25 +1,15 @@
-"""Runs the real clients, in the environment that `.ci/clients` makes for them."""
+"""The servers that the real clients talk to, and the judge of what they receive."""
 
-import os
-import subprocess
-from pathlib import Path
+import functools
 
 import pytest
 import soundfile
 
 from tests import whisper
-from tests.servers import FIXTURES, PATIENCE
+from tests.clients.running import run_program
+from tests.servers import FIXTURES
 
-HERE = Path(__file__).parent
-PYTHON = HERE.parents[1] / ".venv-clients/bin/python"
 KEY = "sk-test"
-QUIET = {
-    "DO_NOT_TRACK": "1",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads a price list
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "OTEL_SDK_DISABLED": "true",
-    "ORT_DISABLE_TELEMETRY": "1",
-}
 
 
 @pytest.fixture(scope="session")
@@ -40,25 +30,17 @@ def cloning(servers):
 
 @pytest.fixture
 def run(tmp_path):
-    """Run a program in `tmp_path`. It inherits no key, proxy or URL from the caller's shell."""
-    assert PYTHON.exists(), "run these tests with .ci/clients"
-
-    def run(program, *arguments, **variables):
-        own = {"PATH": os.environ["PATH"], "HOME": tmp_path, "PYTHONPATH": HERE / "programs"}
-        command = [PYTHON if program.suffix == ".py" else "sh", program, *arguments]
-        env = own | QUIET | variables
-        subprocess.run(command, cwd=tmp_path, env=env, timeout=PATIENCE, check=True)
-
-    return run
+    """Run a program in `tmp_path`."""
+    return functools.partial(run_program, tmp_path)
 
 
 @pytest.fixture(scope="session")
 def check_says():
-    """Clients send no seed, so this allows for a poor draw. A wrong rate scores far worse."""
+    """Clients send no seed, so this allows for a poor sample. A wrong rate scores far worse."""
 
-    def check(file, text):
+    def check(file, text, expected_rate=24000):
         samples, rate = soundfile.read(file)
-        assert rate == 24000
+        assert rate == expected_rate
         heard = whisper.transcribe(samples, rate)
         assert whisper.word_error_rate(text, heard) <= 0.25, heard
 
