@@ -1,6 +1,7 @@
 """`motet serve`: hold one model and answer over HTTP and WebSockets."""
 
 import dataclasses
+import os
 from typing import Annotated
 
 import typer
@@ -24,11 +25,43 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar="MOTET_API_KEY", help="The key that clients must send.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="MOTET_ALLOW_ORIGIN",
+            metavar="ORIGIN",
+            help="A web page or extension that may use a server with no key. Repeatable.",
+        ),
+    ] = None,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            envvar="MOTET_WORKERS",
+            min=1,
+            help="Processes that serve clients and encode their audio.",
+            show_default="from the cores and the device",
+        ),
+    ] = None,
+    idle_unload: Annotated[
+        float | None,
+        typer.Option(
+            envvar="MOTET_IDLE_UNLOAD",
+            metavar="SECONDS",
+            min=1,
+            help="Free the model's memory after so long without work. A request loads it again.",
+            show_default="never",
+        ),
+    ] = None,
 ) -> None:
     """Serve a model over HTTP and WebSockets."""
-    from motet.server.process import run
+    from motet.server.access import Access
+    from motet.server.options import ServerOptions
+    from motet.server.processes.supervisor import run
 
     if name is not None:
         settings = dataclasses.replace(settings, model=name)
-    run(settings, host, port, api_key, voices_dir)
+    if api_key is None:
+        api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty one, which is a mistake
+    access = Access.from_options(host, api_key, allow_origin or [])
+    run(ServerOptions(settings, host, port, access, voices_dir, workers, idle_unload))

@@ -1,43 +1,46 @@
-"""The front end's handle on the engine: it starts the process, queues work and routes replies."""
+"""A front end's handle on the engine: it sends work, and routes the replies to those who asked."""
 
 import asyncio
 import itertools
+import os
 import socket
-import sys
-from collections.abc import Callable
+import time
 from typing import Literal
 
-from motet.engine import wire
+from motet.engine.endpoint import Endpoint
 from motet.engine.generation import Generation
+from motet.engine.host import EngineProcess
 from motet.engine.messages import (
     Audio,
     Cancel,
     Command,
     Encode,
     Encoded,
-    Event,
     Failed,
-    Fatal,
     Finished,
     Job,
     Ready,
     Release,
-    Stats,
     Submit,
+    TakenElsewhere,
+    takes_a_place,
 )
 from motet.engine.settings import Settings
-from motet.errors import FULL, RequestError, StartupError
+from motet.errors import FULL, RequestError
 from motet.models import registry
 from motet.models.prompt import EncodedClip, Prompter, Samples
+from motet.models.source import Source
 
 BACKLOG_SECONDS = 30.0
-"""Unread audio at which a generation pauses."""
-STUCK_SECONDS = 60.0
-"""An engine that has work, and is silent for this long, is taken for dead."""
+"""A generation pauses while this much of its audio is unread."""
 
 
 class Engine:
-    """`name`, `prompter` and `info` exist once `start` has returned."""
+    """The library calls `start`, which gives this handle an engine process of its own.
+
+    A server's worker shares the supervisor's engine, and calls `prepare` and `attach` instead.
+    `name`, `prompter` and `info` exist once `state` is "ready".
+    """
 
     name: str
     prompter: Prompter
@@ -46,78 +49,97 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.state: Literal["loading", "ready", "failed", "closed"] = "loading"
-        self.stats = Stats()
-        self.on_stats: Callable[[Stats], None] = lambda _: None
-        self._ids = itertools.count()
+        self._ids = itertools.count(os.getpid() << 40)  # no two front ends use the same id
         self._queue: asyncio.Queue[Command] = asyncio.Queue()
         self._generations: dict[int, Generation] = {}
         self._clips: dict[int, asyncio.Future[EncodedClip]] = {}
-        self._tasks: list[asyncio.Task[None]] = []
-        self._process: asyncio.subprocess.Process | None = None
-        self._writer: asyncio.Transport | None = None
-        self._settled = asyncio.Event()  # ready, or failed before that
+        self._places: set[int] = set()  # the ids of open jobs that count towards `full`
+        self._taken_elsewhere = 0
+        self._worked_at = 0.0
+        self._job_added = asyncio.Event()
         self._failed = asyncio.Event()
-        self._failure = ""
-        self._silent_seconds = 0
+        self._process: EngineProcess | None = None
+        self._endpoint: Endpoint | None = None
+        self._transmitter: asyncio.Task[None] | None = None
+
+    # The life of the handle
 
     async def start(self) -> None:
-        """Find the checkpoint, load it and warm up. Raises `StartupError`."""
+        """Find the checkpoint, and load it in a new process. Raises `StartupError`."""
+        await self.close()
+        self.state = "loading"
+        self._failed.clear()
         try:
-            ours, theirs = socket.socketpair()
-            self._writer, receiver = await asyncio.get_running_loop().create_unix_connection(
-                lambda: wire.Receiver(self._route), sock=ours
-            )
-            with theirs:  # started first, so that it imports torch while the files are found
-                self._process = await asyncio.create_subprocess_exec(
-                    *(
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "motet.engine.core.process",
-                        str(theirs.fileno()),
-                    ),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                )
-            self._writer.write(wire.pack([self.settings]))
-            self._tasks.append(asyncio.create_task(self._await_exit(receiver)))
+            self._process = process = await EngineProcess.start(self.settings)
             source = await asyncio.to_thread(
                 registry.find, self.settings.model, self.settings.codec
             )
-            self._writer.write(wire.pack([source]))
-            self.name = source.name
-            self.prompter = await asyncio.to_thread(registry.prompter, source)
-            await self._settled.wait()
-            if self._failed.is_set():
-                raise StartupError(self._failure)
+            info, _ = await asyncio.gather(process.load(source), self.prepare(source))
         except BaseException:
             await self.close()
             self.state = "failed"
             raise
-        self.state = "ready"
-        self._tasks += map(asyncio.create_task, [self._transmit(self._writer), self._watch()])
+        self.attach(info, process.connect())
+
+    async def prepare(self, source: Source) -> None:
+        """Read what the front end needs of the checkpoint. Raises `StartupError`."""
+        self.name = source.name
+        self.prompter = await asyncio.to_thread(registry.prompter, source)
+
+    def attach(self, info: Ready, connection: socket.socket | None) -> None:
+        """Take work, and send it over this socket. With None, work waits for the next `attach`."""
+        self.info = info
+        if self.state == "loading":
+            self.state = "ready"
+        if connection:
+            self._worked_at = time.monotonic()
+            self._endpoint = Endpoint(connection, self._route, self._fail)
+            self._transmitter = asyncio.create_task(self._transmit(self._endpoint))
+
+    def detach(self) -> None:
+        """Close the socket to the engine. New work is still taken, and waits for `attach`."""
+        if self._endpoint and self._transmitter:
+            self._endpoint.close()
+            self._transmitter.cancel()
+        self._endpoint = self._transmitter = None
+        self._taken_elsewhere = 0
 
     async def close(self) -> None:
-        """End the process. Whatever is still running fails."""
-        self._end("closed", "shutting_down", "The server is shutting down.")
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._writer:
-            self._writer.close()
+        """Fail whatever is still running, and end the process if it is this handle's own."""
+        if self.state != "failed":
+            self.state = "closed"
+        self.detach()
+        self.fail_all("shutting_down", "The server is shutting down.")
         if self._process:
-            await self._process.wait()
+            await self._process.close()
 
-    async def failure(self) -> str:
-        """Wait until the engine dies or sticks, and say why."""
+    def fail_all(self, code: str, message: str) -> None:
+        """Fail every open job, and forget the commands that have not been sent."""
+        for id in [*self._generations, *self._clips]:
+            self._route(Failed(id, code, message))
+        self._queue = asyncio.Queue()
+
+    async def failure(self) -> None:
+        """Wait until the engine has died, or was ended because it was stuck."""
         await self._failed.wait()
-        return self._failure
+
+    async def wait_idle(self, seconds: float) -> None:
+        """Wait until this front end has had no job for so long."""
+        while (left := self._worked_at + seconds - time.monotonic()) > 0 or self._has_jobs:  # noqa: ASYNC110
+            await asyncio.sleep(left if left > 0 else seconds)
+
+    async def wait_for_job(self) -> None:
+        while not self._has_jobs:
+            self._job_added.clear()
+            await self._job_added.wait()
+
+    # Work
 
     @property
     def full(self) -> bool:
-        """Whether a new request would be refused: a way to say so before doing any work for it."""
-        places = self.info.max_streams + self.settings.max_queue
-        return len(self._generations) >= places
+        """Whether a new request would be refused. Ask before doing any work for one."""
+        taken = len(self._places) + self._taken_elsewhere
+        return taken >= self.info.max_streams + self.settings.max_queue
 
     def generate(self, job: Job) -> Generation:
         """Queue a job at once. The engine may still refuse it, which the iteration raises."""
@@ -127,7 +149,7 @@ class Engine:
         backlog_limit = int(BACKLOG_SECONDS * self.prompter.capabilities.sample_rate) * 2
         generation = Generation(next(self._ids), self._send, backlog_limit)
         self._generations[generation.id] = generation
-        self._send(Submit(generation.id, job))
+        self._open_job(Submit(generation.id, job))
         return generation
 
     def release(self, utterance: int) -> None:
@@ -135,80 +157,70 @@ class Engine:
         self._send(Release(utterance))
 
     async def encode(self, samples: Samples) -> EncodedClip:
-        """Encode a mono clip at the card's sample rate, beside the running streams."""
+        """Encode a mono clip at the model's sample rate, beside the running streams."""
         self._check_ready()
         id = next(self._ids)
-        self._clips[id] = asyncio.get_running_loop().create_future()
-        self._send(Encode(id, samples))
+        self._clips[id] = encoded = asyncio.get_running_loop().create_future()
+        self._open_job(Encode(id, samples))
         try:
-            return await self._clips[id]
+            return await encoded
         except asyncio.CancelledError:
             self._send(Cancel(id))
             raise
-        finally:
-            del self._clips[id]
+
+    @property
+    def _has_jobs(self) -> bool:
+        return bool(self._generations or self._clips)
 
     def _check_ready(self) -> None:
         if self.state != "ready":
             code = "shutting_down" if self.state == "closed" else "not_ready"
             raise RequestError(code, f"The engine is not ready: {self.state}.")
 
+    def _open_job(self, command: Submit | Encode) -> None:
+        if takes_a_place(command):
+            self._places.add(command.id)
+        self._job_added.set()
+        self._send(command)
+
+    def _close_job(self, id: int) -> None:
+        self._generations.pop(id, None)
+        self._clips.pop(id, None)
+        self._places.discard(id)
+        self._worked_at = time.monotonic()
+
+    # Messages
+
     def _send(self, command: Command) -> None:
         if isinstance(command, Cancel):
-            self._generations.pop(command.id, None)
+            self._close_job(command.id)
         self._queue.put_nowait(command)
 
-    async def _transmit(self, writer: asyncio.Transport) -> None:
+    async def _transmit(self, endpoint: Endpoint) -> None:
+        """Send the commands of each turn of the event loop in one write."""
         while True:
             commands = [await self._queue.get()]
             commands += (self._queue.get_nowait() for _ in range(self._queue.qsize()))
-            writer.write(wire.pack(commands))
+            endpoint.send(*commands)
 
-    async def _await_exit(self, receiver: wire.Receiver) -> None:
-        await receiver.lost.wait()
-        assert self._process
-        status = await self._process.wait()
-        hint = ", perhaps for lack of memory" if status == -9 else ""
-        self._fail(f"The engine's process ended with status {status}{hint}.")
-
-    def _route(self, event: Event) -> None:
+    def _route(self, event: Audio | Finished | Failed | Encoded | TakenElsewhere) -> None:
         match event:
             case Audio(id=id) if id in self._generations:
                 self._generations[id].deliver(event)
             case Finished(id=id) | Failed(id=id) if id in self._generations:
-                self._generations.pop(id).deliver(event)
+                self._generations[id].deliver(event)
+                self._close_job(id)
             case Encoded(id=id) if id in self._clips and not self._clips[id].done():
                 self._clips[id].set_result(event.clip)
+                self._close_job(id)
             case Failed(id=id) if id in self._clips and not self._clips[id].done():
                 self._clips[id].set_exception(RequestError(event.code, event.message))
-            case Stats():
-                self.stats, self._silent_seconds = event, 0
-                self.on_stats(event)
-            case Ready():
-                self.info = event
-                self._settled.set()
-            case Fatal():
-                self._fail(event.message)
+                self._close_job(id)
+            case TakenElsewhere():
+                self._taken_elsewhere = event.places
 
-    async def _watch(self) -> None:
-        # Ticks are counted, not clock time, so that a suspended machine is not taken for stuck.
-        while self._silent_seconds < STUCK_SECONDS:
-            await asyncio.sleep(1)
-            busy = self._generations or self._clips
-            self._silent_seconds = self._silent_seconds + 1 if busy else 0
-        self._fail(f"The engine has had work but made no step for {STUCK_SECONDS:.0f} s.")
-
-    def _fail(self, reason: str) -> None:
-        if self.state not in ("failed", "closed"):
-            self._failure = reason
-            self._end("failed", "generation_failed", "The engine has stopped.")
-            self._failed.set()
-            self._settled.set()
-
-    def _end(self, state: Literal["failed", "closed"], code: str, message: str) -> None:
-        if self.state != "failed":
-            self.state = state
-        for id in [*self._generations, *self._clips]:
-            self._route(Failed(id, code, message))
-        if self._process and self._process.returncode is None:
-            self._process.kill()  # it holds nothing worth saving
+    def _fail(self) -> None:
+        self.state = "failed"
+        self.detach()
+        self.fail_all("generation_failed", "The engine has stopped.")
+        self._failed.set()

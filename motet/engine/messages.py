@@ -78,6 +78,25 @@ class Encode:
 Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Release | Encode
 
 
+def takes_a_place(command: Command) -> bool:
+    """Whether the command starts a job that counts towards a full engine until it ends."""
+    return isinstance(command, Submit | Encode)
+
+
+@dataclass(frozen=True, slots=True)
+class Attach:
+    """From the engine's parent. It brings the socket of one more front end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    """The engine knows its device, and has not yet read the weights."""
+
+    gpu_name: str = ""
+    gpu_sms: int = 0
+    """The number of SMs in the CUDA device; 0 on any other device."""
+
+
 @dataclass(frozen=True, slots=True)
 class Ready:
     """Warm-up has produced audio."""
@@ -124,7 +143,7 @@ class Encoded:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """Sent ten times a second while there is work, and when it ends. Also the heartbeat."""
+    """Sent to the parent ten times a second while there is work, and otherwise once a second."""
 
     running: int = 0
     waiting: int = 0
@@ -146,4 +165,11 @@ class Fatal:
     message: str
 
 
-Event: TypeAlias = Ready | Audio | Finished | Failed | Encoded | Stats | Fatal
+@dataclass(frozen=True, slots=True)
+class TakenElsewhere:
+    """How many places the other front ends have taken, while the engine is full. Otherwise 0."""
+
+    places: int
+
+
+Event: TypeAlias = Loading | Ready | Audio | Finished | Failed | Encoded | Stats | Fatal

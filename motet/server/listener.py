@@ -10,7 +10,6 @@ from motet.errors import StartupError
 
 BACKLOG = 8192
 _UNSENT_BYTES = 1 << 17
-_ACCEPTS_A_TURN = 16
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,15 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
     with contextlib.suppress(OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     _allow_many_files()
+    listener.setblocking(False)
     return listener
-
-
-def accept_sockets(listener: socket.socket) -> list[socket.socket]:
-    """Copies to serve on. uvloop accepts one connection from each in a turn of its loop.
-
-    A turn can take 20 ms under load, and a burst would wait for seconds at a single one.
-    """
-    return [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))]
 
 
 def url_of(listener: socket.socket) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 from starlette.responses import PlainTextResponse
 
@@ -40,8 +40,8 @@ async def live(request: Request, response: Response) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
-    """Prometheus text."""
-    text = generate_latest(server_of(request).metrics.registry)
+    """The metrics of the whole server, as Prometheus text."""
+    text = await server_of(request).report_metrics()
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 

@@ -1,14 +1,14 @@
-"""What all transports share: the speaker, the metrics, and the work that a drain waits for."""
+"""What a worker's protocols share: the speech service, the metrics, and the open work."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Literal, TypeAlias
 
 from starlette.requests import HTTPConnection
 
 from motet.errors import RequestError
-from motet.server.metrics import Metrics, Transport
+from motet.server.metrics import Metrics, Transport, render
 from motet.server.request_metrics import RequestMetrics
 from motet.speech.service import SpeechService
 
@@ -27,10 +27,11 @@ class ServerState:
         self.engine = speech.engine
         self.draining = asyncio.Event()
         self.metrics = metrics = Metrics()
+        self.report_metrics: Callable[[], Awaitable[bytes]] = self._report_own_metrics
+        """Gives the text of `/metrics`. A worker asks the supervisor, which sees all workers."""
         self._open_requests: set[RequestMetrics] = set()
         self._sockets = 0
         speech.clips.on_lookup = lambda result: metrics.voice_cache[result].inc()
-        metrics.gauge("ready", "1 while new work is taken.", lambda: self.status == "ready")
         metrics.gauge("requests_open", "Requests not yet ended.", lambda: len(self._open_requests))
         metrics.gauge("sockets_open", "WebSockets.", lambda: self._sockets)
         metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
@@ -66,6 +67,9 @@ class ServerState:
             yield
         finally:
             self._sockets -= 1
+
+    async def _report_own_metrics(self) -> bytes:
+        return render(self.metrics.snapshot())
 
 
 def server_of(connection: HTTPConnection) -> ServerState:

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from motet.cli import app
 from motet.engine.settings import Settings
-from motet.server import process
+from motet.server.processes import supervisor
 from tests.servers import TINY, start_server
 
 FLAGS = [p for p in typer.main.get_command(app).commands["serve"].params if p.name != "name"]
@@ -20,9 +20,9 @@ FLAGS = [p for p in typer.main.get_command(app).commands["serve"].params if p.na
 
 @pytest.fixture
 def parsed(monkeypatch):
-    """The arguments that the server would be run with."""
+    """The options that the server would be run with."""
     calls = []
-    monkeypatch.setattr(process, "run", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(supervisor, "run", calls.append)
     for name in [name for name in os.environ if name.startswith("MOTET_")]:
         monkeypatch.delenv(name)
 
@@ -49,13 +49,20 @@ def hub_at(hub, home):
 
 
 def test_the_defaults_are_loopback_and_no_key(parsed):
-    assert parsed()[:4] == (Settings(), "127.0.0.1", 8000, None)
+    options = parsed()
+    assert (options.engine, options.access.api_key) == (Settings(), None)
+    assert (options.host, options.port) == ("127.0.0.1", 8000)
 
 
 def test_a_flag_beats_its_variable(parsed):
     env = {"MOTET_MODEL": "a", "MOTET_MAX_QUEUE": "3", "MOTET_PORT": "1", "MOTET_API_KEY": "k"}
-    assert parsed(**env)[:4] == (Settings("a", max_queue=3), "127.0.0.1", 1, "k")
-    assert parsed("b", "--max-queue", "0", **env)[0] == Settings("b", max_queue=0)
+    options = parsed(**env)
+    assert (options.engine, options.port, options.access.api_key) == (
+        Settings("a", max_queue=3),
+        1,
+        b"k",
+    )
+    assert parsed("b", "--max-queue", "0", **env).engine == Settings("b", max_queue=0)
 
 
 def test_every_flag_has_a_variable_and_a_row_in_the_docs():

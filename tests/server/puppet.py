@@ -58,7 +58,7 @@ class Puppet(Engine):
         self._route(Failed(id, code, "It broke."))
 
     def die(self):
-        self._fail("It died.")
+        self._fail()
 
     async def speak(self, reason="stop"):
         """Make all of the next generation."""

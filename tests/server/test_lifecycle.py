@@ -20,6 +20,7 @@ from tests.server.wire import (
     events_of,
     impatient,
     is_running,
+    worker_pids,
 )
 from tests.servers import PATIENCE, eventually, start_server
 
@@ -81,14 +82,14 @@ def test_health_waits_for_warm_up_and_a_dead_engine_ends_everything_visibly(endl
 
 @pytest.mark.slow
 def test_a_stuck_engine_is_taken_for_dead(endless):
-    with start_server(endless, command=impatient(client__STUCK_SECONDS=2)) as server:
+    with start_server(endless, command=impatient(host__STUCK_SECONDS=2)) as server:
         pid = engine_pid(server)
         with engine_frozen(server):
             assert error_of(server.speak()) == (500, "generation_failed", None)
             assert probe(server, "/live") == (503, "failed")
             assert server.process.wait(PATIENCE) == 1
             assert not is_running(pid)
-        assert "made no step" in server.log()
+        assert "made no progress" in server.log()
 
 
 @pytest.mark.slow
@@ -148,5 +149,6 @@ def test_sigterm_while_loading_stops_at_once(endless):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_front_end_never_loads_torch(small_server):
     assert small_server.speak(**SHORT).is_success
-    for pid, loaded in ((small_server.process.pid, False), (engine_pid(small_server), True)):
-        assert ("libtorch" in Path(f"/proc/{pid}/maps").read_text()) == loaded
+    engine = engine_pid(small_server)
+    for pid in (small_server.process.pid, *worker_pids(small_server), engine):
+        assert ("libtorch" in Path(f"/proc/{pid}/maps").read_text()) == (pid == engine)

@@ -19,7 +19,7 @@ from websockets.uri import parse_uri
 
 from motet.errors import RequestError
 from motet.server.bodies import parse_json
-from tests.server.wire import error_of
+from tests.server.wire import error_of, worker_pids
 from tests.servers import FIXTURES
 
 MIB = 1 << 20
@@ -36,7 +36,7 @@ def capped(servers):
     server = servers(FIXTURES / "qwen3-tts/base-0b6")
     fine = SHORT | {"ref_audio": data_uri(wav(2))}
     assert server.speak(**fine).is_success
-    pid = server.process.pid
+    (pid,) = worker_pids(server)
     before = resource.prlimit(pid, resource.RLIMIT_AS)
     size = int(server.metric("process_virtual_memory_bytes"))
     resident = server.metric("process_resident_memory_bytes")

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 KEY = "s3cret-k3y"
 ENDLESS = {"input": "On and on.", "raw": True, "response_format": "pcm"}
@@ -63,11 +64,18 @@ class Caller:
         self.close()
 
 
+def children(server, module):
+    command = ["pgrep", "-P", str(server.process.pid), "-f", module]
+    return [int(pid) for pid in subprocess.run(command, capture_output=True).stdout.split()]
+
+
 def engine_pid(server):
-    """The server's own child, or None before it has one."""
-    command = ["pgrep", "-P", str(server.process.pid), "-f", "motet.engine.core.process"]
-    found = subprocess.run(command, capture_output=True).stdout
-    return int(found) if found else None
+    """The engine's process, or None while there is none."""
+    return next(iter(children(server, "motet.engine.core.process")), None)
+
+
+def worker_pids(server):
+    return children(server, "motet.server.processes.worker")
 
 
 @contextlib.contextmanager
@@ -87,7 +95,12 @@ def is_running(pid):
 
 
 def impatient(**limits):
-    """A `command` for `start_server`, with shorter waits than those that ship."""
-    lines = ["import motet.server.limits as limits, motet.engine.client as client"]
-    lines += [f"{name.replace('__', '.')} = {seconds}" for name, seconds in limits.items()]
-    return "-c", "\n".join([*lines, "from motet.cli import main", "main()"])
+    """A `command` for `start_server`, with shorter waits than those that ship, in every process."""
+    lines = [
+        "import motet.server.limits as limits, motet.server.processes.handle as handle",
+        "from motet.engine import child, client, host",
+        *(f"{name.replace('__', '.')} = {seconds}" for name, seconds in limits.items()),
+    ]
+    child = (sys.executable, "-c", "; ".join([*lines, "child.main()"]))
+    lines += [f"child.COMMAND = {child!r}", "from motet.cli import main", "main()"]
+    return "-c", "\n".join(lines)

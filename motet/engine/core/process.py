@@ -1,32 +1,29 @@
-"""The engine's process: it owns the device, and lives exactly as long as its socket."""
+"""The engine's process: it loads a checkpoint onto the device, and then runs the loop."""
 
 import gc
-import signal
 import socket
 import sys
-from typing import Any
+from threading import Event
 
+import torch
+
+from motet.engine.core.clips import ClipWorker
 from motet.engine.core.link import Link
-from motet.engine.messages import Fatal
+from motet.engine.core.loop import serve
+from motet.engine.core.startup import start_engine
+from motet.engine.messages import Fatal, Loading
+from motet.engine.settings import Settings
 from motet.errors import StartupError
 
 
-def main() -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):  # the front end drains, and then ends us
-        signal.signal(stop, signal.SIG_IGN)
+def main(parent: socket.socket, settings: Settings) -> None:
+    """Run until the parent ends this process. `motet.engine.child` calls this."""
     sys.setswitchinterval(1e-4)
-    link = Link(socket.socket(fileno=int(sys.argv[1])))
-
-    import torch  # takes seconds, in which the link already notices a lost front end
-
-    from motet.engine.core.clips import ClipWorker
-    from motet.engine.core.loop import serve
-    from motet.engine.core.startup import start_engine
-
-    setup: list[Any] = []
-    while len(setup) < 2:
-        setup += link.receive(None)
-    settings, source = setup
+    link = Link(parent)
+    link.send([_describe_device(settings)])
+    while not (messages := link.receive(None)):
+        pass  # the parent is finding or downloading the checkpoint
+    (source,) = messages
     with torch.inference_mode():
         try:
             built, clips = start_engine(settings, source, link.wake), None
@@ -35,12 +32,20 @@ def main() -> None:
                 clips.warm_up(built.capabilities.sample_rate)
         except (StartupError, MemoryError, RuntimeError) as error:
             link.send([Fatal(_explain(error, source.name))])
-            link.watcher.join()
+            Event().wait()  # an exit could come before the message is written
             return
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
+        link.places = built.ready.max_streams + settings.max_queue
         link.send([built.ready])
         serve(link, built.batcher, clips)
+
+
+def _describe_device(settings: Settings) -> Loading:
+    if settings.device in ("auto", "cuda") and torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(0)
+        return Loading(gpu.name, gpu.multi_processor_count)
+    return Loading()
 
 
 def _explain(error: Exception, model: str) -> str:
@@ -54,7 +59,3 @@ def _explain(error: Exception, model: str) -> str:
             "free some memory, or use a smaller model."
         )
     raise error
-
-
-if __name__ == "__main__":
-    main()

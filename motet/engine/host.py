@@ -1,0 +1,102 @@
+"""The engine's process as its parent sees it: starting it, watching it and ending it."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import Self
+
+from motet.engine.child import Child
+from motet.engine.endpoint import Endpoint
+from motet.engine.messages import Attach, Fatal, Loading, Ready, Stats
+from motet.engine.settings import Settings
+from motet.errors import StartupError
+from motet.models.source import Source
+
+STUCK_SECONDS = 60.0
+"""A loaded engine reports every second. One that is silent for this long is taken for dead."""
+
+
+class EngineProcess:
+    """One life of the engine. The parent is the server's supervisor, or the library's caller."""
+
+    def __init__(self, child: Child) -> None:
+        self.on_loading: Callable[[Loading], None] = lambda _: None
+        self.on_stats: Callable[[Stats], None] = lambda _: None
+        self.info: Ready | None = None
+        self._child = child
+        self._endpoint = Endpoint(child.socket, self._receive, self._note_lost)
+        self._failure = ""
+        self._silent_seconds = 0
+        self._settled = asyncio.Event()  # it is ready, or has ended before that
+        self._ended = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(cls, settings: Settings) -> Self:
+        """Start it before the checkpoint is found, so that it imports torch in the meantime."""
+        return cls(await Child.start("motet.engine.core.process", settings))
+
+    async def load(self, source: Source) -> Ready:
+        """Wait until the checkpoint is loaded and warm. Raises `StartupError`."""
+        self._endpoint.send(source)
+        await self._settled.wait()
+        if self.info is None:
+            raise StartupError(await self.failure())
+        self._watcher = asyncio.create_task(self._watch())
+        return self.info
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
+
+    def connect(self) -> socket.socket:
+        """Return a new socket to the engine, for one front end."""
+        ours, theirs = socket.socketpair()
+        if self._endpoint.closed:
+            theirs.close()  # the front end learns at once that the engine has gone
+        else:
+            self._endpoint.send_socket(Attach(), theirs)
+        return ours
+
+    async def failure(self) -> str:
+        """Wait until the process has ended, and say why it did."""
+        await self._ended.wait()
+        how = await self._child.wait()
+        return self._failure or f"The engine's process ended {how}."
+
+    async def close(self) -> None:
+        """End the process, and return once its memory is free. It holds nothing worth saving."""
+        self._child.kill()
+        self._endpoint.close()
+        self._note_lost()
+        await self._child.wait()
+
+    def _receive(self, message: Loading | Ready | Stats | Fatal) -> None:
+        self._silent_seconds = 0
+        match message:
+            case Loading():
+                self.on_loading(message)
+            case Ready():
+                self.info = message
+                self._settled.set()
+            case Stats():
+                self.on_stats(message)
+            case Fatal():
+                self._kill(message.message)
+
+    async def _watch(self) -> None:
+        # Ticks are counted, not clock time, so that a suspended machine is not taken for stuck.
+        while self._silent_seconds < STUCK_SECONDS:
+            await asyncio.sleep(1)
+            self._silent_seconds += 1
+        self._kill(f"The engine is stuck: it has made no progress for {STUCK_SECONDS:.0f} s.")
+
+    def _kill(self, reason: str) -> None:
+        self._failure = reason
+        self._child.kill()
+
+    def _note_lost(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        self._ended.set()
+        self._settled.set()
