@@ -14,10 +14,10 @@ from motet.engine.settings import Settings
 from motet.voices import folder
 
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"help": "A hub name, a folder, or 'demo'."},
+    "model": {"help": "A name from `motet models`, a hub name[@revision], or a folder."},
     "codec": {"help": "The codec's hub name or folder, for a family that keeps it apart."},
     "device": {"help": "Where the model runs."},
-    "dtype": {"help": "'auto' is bfloat16 on CUDA and float32 elsewhere."},
+    "dtype": {"help": "'auto' is bfloat16 on GPUs that have it, and float32 elsewhere."},
     "codec_dtype": {"help": "'auto' follows --dtype."},
     "quantize": {"help": "How the model's weights are stored."},
     "attention": {"help": "The attention back end."},
@@ -29,10 +29,16 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         "min": 1,
     },
     "gpu_memory": {
-        "help": "The engine's budget in GB, weights included.",
+        "help": "The most GPU memory that the process may hold, in GB.",
         "show_default": "90% of what is free",
         "min": 0,
     },
+    "kernels": {"help": "'auto' takes the fast kernels where they can run, else plain torch."},
+    "offload": {
+        "help": "Keep the text embedding and the clip encoder in the host's memory. "
+        "'auto' does so when the GPU's is short."
+    },
+    "served_name": {"help": "What the API calls the model.", "show_default": "its own name"},
 }
 
 VoicesDir = Annotated[

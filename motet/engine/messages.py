@@ -109,6 +109,11 @@ class Ready:
     """The most positions in a generation: the model's context, or the whole cache if smaller."""
     memory_bytes: int
     """That torch holds on the GPU after warm-up; 0 elsewhere."""
+    kernels: str = "torch"
+    offloaded: bool = False
+    """Whether the text embedding and the clip encoder were left in the host's memory."""
+    real_time_factor: float = 0.0
+    """The seconds that a lone stream needs for each second of its audio, as timed at warm-up."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,17 +9,19 @@ Device: TypeAlias = Literal["auto", "cuda", "cpu", "mps"]
 Dtype: TypeAlias = Literal["auto", "bfloat16", "float32"]
 Quantize: TypeAlias = Literal["none", "fp8", "int8"]
 AttentionBackend: TypeAlias = Literal["auto", "flash"]
+KernelChoice: TypeAlias = Literal["auto", "triton", "torch"]
+Offload: TypeAlias = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     model: str = DEFAULT_MODEL
-    """A hub name, a folder, or `demo`."""
+    """A short name, a hub name with an optional `@revision`, a folder, or `demo`."""
     codec: str | None = None
     """The codec's hub name or folder, for a family that keeps it apart from the model."""
     device: Device = "auto"
     dtype: Dtype = "auto"
-    """`auto` is bfloat16 on CUDA and float32 elsewhere."""
+    """`auto` is bfloat16 on GPUs that have it, and float32 elsewhere."""
     codec_dtype: Dtype = "auto"
     """`auto` follows `dtype`."""
     quantize: Quantize = "none"
@@ -31,4 +33,10 @@ class Settings:
     kv_cache_tokens: int | None = None
     """Positions in the KV cache. None sizes it from the memory that is left."""
     gpu_memory: float | None = None
-    """The engine's budget in GB, weights included. None is 90% of what is free."""
+    """The most GPU memory that the process may hold, in GB. None is 90% of what is free."""
+    kernels: KernelChoice = "auto"
+    """`auto` takes the fast kernels where they can run, and plain torch elsewhere."""
+    offload: Offload = "auto"
+    """Keep the text embedding and the clip encoder on the host. `auto`: when memory is short."""
+    served_name: str | None = None
+    """What the API calls the model. None is its hub name, or the name of its folder."""

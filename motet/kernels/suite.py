@@ -9,9 +9,13 @@ from motet.kernels.reference.linear import Linear
 from motet.kernels.reference.sampler import Sampler
 
 
+class KernelError(Exception):
+    """The fast kernels cannot run on this machine. The message is a clause that says why."""
+
+
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults are the plain torch twins."""
+    """The defaults are the reference kernels, in plain torch."""
 
     linear: type[Linear] = Linear
     embedding: type[Embedding] = Embedding
@@ -24,5 +28,3 @@ class Kernels:
     """Small, so that the eight or nine rows that open every Qwen prompt fill a shared page."""
     packs: bool = False
     """A float32 `PackedLinear` stands in for `linear` wherever it holds the weights exactly."""
-    graphable: bool = False
-    """No operation reads the device or depends on the batch's contents for its launch."""

@@ -1,7 +1,9 @@
 """A checkpoint's tensors, handed out by name and shape so that a wrong one fails by name."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -31,6 +33,12 @@ class Weights:
         """A view whose names are relative to `prefix`, given without its last dot."""
         view = copy.copy(self)
         view.prefix = f"{self.prefix}{prefix}."
+        return view
+
+    def on(self, device: torch.device) -> Self:
+        """A view whose tensors are loaded onto another device."""
+        view = copy.copy(self)
+        view.device = device
         return view
 
     def has(self, name: str) -> bool:
@@ -81,6 +89,12 @@ class Weights:
         return StartupError(
             f"The checkpoint in {self.folder} {fault}. It is damaged, or does not match its config."
         )
+
+
+def count_parameters(folders: Iterable[Path]) -> int:
+    """Count the values in the folders' weights, from the files' headers alone."""
+    shapes = (Weights(folder, torch.device("cpu")).shapes.values() for folder in folders)
+    return sum(math.prod(shape) for shape in chain.from_iterable(shapes))
 
 
 class BlankWeights(Weights):

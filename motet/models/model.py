@@ -11,6 +11,7 @@ from torch import Tensor
 from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 from motet.models.layers.decoder import Decoder
+from motet.models.placement import HOST
 from motet.models.prompt import EncodedClip, Prompt, Samples, Sampling
 from motet.models.slots import Field, Record, Slots
 
@@ -82,7 +83,7 @@ class Model(ABC):
         slots, slot = batch.slots, batch.decode
         ids = torch.where(batch.ids == OWN, slots["row"][batch.rows.slots], batch.ids)
         x = self.backbone(self.embed(ids, batch.rows.slots, slots), batch.rows, batch.cache)
-        hidden = self.backbone.norm(x[: len(slot)])
+        hidden = self.backbone.norm(x.values[: len(slot)])
         outcome = self.sample(hidden, slot, slots)
         slots["row"][slot] = outcome.row
         slots["step"][slot] += 1
@@ -100,6 +101,8 @@ class Codec(ABC):
 
     layout: StateLayout
     dtype: torch.dtype
+    frame_values: int
+    """The values in one frame of its largest activation. The engine sizes its workspace by this."""
     lag: int = 0
     """Samples by which the output is late, in a codec that looks ahead. The vocoder drops that
     many at the start, and feeds frames of zeros past `Frames.totals` to bring out the end."""
@@ -115,3 +118,5 @@ class Loaded:
     codec: Codec
     encode: Callable[[Samples], EncodedClip] | None = None
     """For a checkpoint that clones. It runs in float32, on a thread and stream of its own."""
+    encoder_device: torch.device = HOST
+    """Where `encode` keeps its weights and runs."""

@@ -1,5 +1,6 @@
 """Where and how a model's layers are built."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,12 +10,29 @@ from motet.kernels.cpu.linear_packed import PackedLinear
 from motet.kernels.reference.linear import Activation, Linear
 from motet.kernels.suite import Kernels
 
+HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Placement:
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = HOST
     dtype: torch.dtype = torch.float32
     kernels: Kernels = field(default_factory=Kernels)
+    offload: bool = False
+    """Keep the parts that are large and seldom read in the host's memory: the text embedding
+    table and the clip encoder."""
+
+    @property
+    def offload_device(self) -> torch.device:
+        """The device for those parts."""
+        return HOST if self.offload else self.device
+
+    def embedding(self, text: Tensor, audio: Sequence[Tensor] = ()) -> Callable[[Tensor], Tensor]:
+        """Look a row's first id up in `text`, which is on `offload_device`, and add its codes'."""
+        if not (self.offload and audio):
+            return self.kernels.embedding([text, *audio], self.device)
+        words, codes = self.kernels.embedding([text], self.device), self.kernels.embedding(audio)
+        return lambda ids: words(ids[:, :1]) + codes(ids[:, 1:])
 
     def linear(
         self,

@@ -30,7 +30,7 @@ FAMILIES = {  # by the `model_type` in config.json
 }
 
 
-def find(model: str, codec: str | None = None) -> Source:
+def find(model: str, codec: str | None = None, name: str | None = None) -> Source:
     """Locate a checkpoint, downloading it only once its architecture is known to be served."""
     config = read_json(hub.locate(model, ["config.json"]) / "config.json")
     model_type = str(config.get("model_type")) if isinstance(config, dict) else "None"
@@ -43,7 +43,7 @@ def find(model: str, codec: str | None = None) -> Source:
     if codec and not default_codec:
         raise StartupError(f"{model} holds its own codec: leave --codec out.")
     codec_folder = hub.locate(codec or default_codec) if default_codec else None
-    return Source(hub.name_of(model), model_type, hub.locate(model), codec_folder)
+    return Source(name or hub.name_of(model), model_type, hub.locate(model), codec_folder)
 
 
 def module(source: Source, name: str) -> ModuleType:

@@ -17,6 +17,12 @@ class Source:
     codec_folder: Path | None = None
     """For a family whose codec is published apart."""
 
+    @property
+    def weight_folders(self) -> list[Path]:
+        """The model's folder, and its codec's if that has files of its own."""
+        codec = self.codec_folder or self.folder / "speech_tokenizer"
+        return [self.folder, codec] if codec.is_dir() else [self.folder]
+
 
 def existing(path: Path) -> Path:
     if not path.is_file():

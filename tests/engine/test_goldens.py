@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from motet.engine.messages import Finished
-from tests.engine.rig import rig_for
+from tests.engine.rig import Rig, rig_for
 from tests.goldens import CHECKPOINTS
 
 pytestmark = pytest.mark.parametrize("checkpoint", CHECKPOINTS, ids=str)
@@ -55,3 +55,11 @@ def test_in_a_pool_so_small_that_streams_are_preempted(checkpoint):
     before = rig.scheduler.preemptions
     check(cases, jobs, rig.run(jobs))
     assert rig.scheduler.preemptions > before
+
+
+def test_with_the_text_embedding_and_the_clip_encoder_on_the_host(checkpoint):
+    if not (cases := [case for case in checkpoint.cases if case.clip_path][:2]):
+        pytest.skip("the checkpoints that clone have both parts")
+    rig = Rig(checkpoint, offload="always")
+    jobs = [rig.job(case) for case in cases]
+    check(cases, jobs, rig.run(jobs))

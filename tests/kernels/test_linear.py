@@ -8,7 +8,7 @@ from motet.kernels.cuda.embedding import TritonEmbedding
 from motet.kernels.cuda.linear import TritonLinear
 from motet.kernels.cuda.tiles import Tile
 from motet.kernels.reference.embedding import Embedding
-from motet.kernels.reference.linear import Linear
+from motet.kernels.reference.linear import Hidden, Linear
 from tests.kernels.batches import CUDA, assert_close, ints, lengthy, normal
 
 KINDS = {
@@ -70,10 +70,10 @@ def test_a_norm_uses_the_squares_that_came_with_its_input(rows, width, dtype, mo
     x = normal(rows, width, dtype=dtype) * torch.arange(1, rows + 1).to(weights[0])[:, None]
     if not CUDA:
         monkeypatch.setattr(tiles, "linear_tile", lambda *_: tiles.FLOAT32)
-    x = TritonLinear(weights[0])(x, residual=x)
+    hidden = TritonLinear(weights[0]).add_to(Hidden(x), x)
     monkeypatch.delattr(matmul, "sum_squares")
-    found = TritonLinear(weights[1], rms_eps=1e-6)(x)
-    assert_close(found, Linear(weights[1].float(), rms_eps=1e-6)(x.float()), dtype)
+    found = TritonLinear(weights[1], rms_eps=1e-6).read(hidden)
+    assert_close(found, Linear(weights[1].float(), rms_eps=1e-6)(hidden.values.float()), dtype)
 
 
 @pytest.mark.parametrize("width", [2, 300])

@@ -47,7 +47,7 @@ def prompt_states(model, job):
     """The prompt's embeddings [rows, hidden], and its last hidden state after the norm [hidden]."""
     rows = _rows(list(range(len(job.prompt.rows))))
     embeds = model.embed(torch.from_numpy(job.prompt.rows), rows.slots, admitted(model, job))
-    hidden = model.backbone(embeds, rows, _cache(model, len(embeds)))
+    hidden = model.backbone(embeds, rows, _cache(model, len(embeds))).values
     return embeds, model.backbone.norm(hidden[-1:])[0]
 
 

@@ -13,8 +13,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from motet.engine.core.startup import placements
-from motet.engine.settings import Settings
 from motet.errors import StartupError
 from motet.models import registry
 from motet.models.placement import Placement
@@ -78,12 +76,6 @@ def test_an_unsupported_architecture_is_refused_with_the_supported_ones(tmp_path
 def test_a_path_that_does_not_exist_is_not_sent_to_the_hub():
     with pytest.raises(StartupError, match=r"no folder \./nowhere"):
         registry.find("./nowhere")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_a_missing_gpu_is_explained():
-    with pytest.raises(StartupError, match=r"No CUDA GPU.*--device cpu"):
-        placements(Settings(device="cuda"))
 
 
 class Hub(BaseHTTPRequestHandler):

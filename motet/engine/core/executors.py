@@ -131,6 +131,7 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
         with torch.cuda.stream(self._stream):
             inputs = torch.from_numpy(values).to(self._device)
             self._function(shape, inputs)  # compiles the kernels, which a capture cannot
+            torch.cuda.empty_cache()  # During a capture, torch cannot reclaim that call's memory.
             graph.capture_begin(self._pool)
             output = self._function(shape, inputs)
             graph.capture_end()

@@ -28,7 +28,7 @@ def main(parent: socket.socket, settings: Settings) -> None:
         try:
             built, clips = start_engine(settings, source, link.wake), None
             if built.loaded.encode:
-                clips = ClipWorker(built.loaded.encode, built.device, link.send)
+                clips = ClipWorker(built.loaded.encode, built.loaded.encoder_device, link.send)
                 clips.warm_up(built.capabilities.sample_rate)
         except (StartupError, MemoryError, RuntimeError) as error:
             link.send([Fatal(_explain(error, source.name))])

@@ -1,4 +1,4 @@
-"""Divides memory between streams, primed voices and the KV cache."""
+"""Divides memory between the workspace, the streams, primed voices and the KV cache."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,33 @@ from motet.errors import StartupError
 
 GB = 10**9
 TYPICAL_POSITIONS = 320
-"""A stream is allowed for only if the cache has this much for it; longer ones may preempt."""
+"""Each stream is counted with this much of the KV cache. Longer generations may preempt others."""
 AMPLE_POSITIONS = 1024
-"""More than this for each stream is memory wasted."""
+"""A KV cache larger than this for each stream would go unused."""
 LEAST_POSITIONS = 2048
-"""A prompt with a clip, and a segment of speech."""
+"""Enough for a prompt with a clip, and one segment of speech."""
+CLIP_WORKSPACE_BYTES = 1.5 * GB
+"""The activations of a clip encoder on the GPU, for the longest clip."""
+CODEC_ACTIVATIONS = 16
+"""A codec call and its graphs hold about this many tensors of the size of its largest one."""
+LEAST_CODEC_FRAMES = 64
+"""A codec call takes a frame for each stream, and at least this many."""
+AMPLE_ROOM_BYTES = 4 * GB
+"""When the weights leave less than this, the parts that are seldom read stay on the host."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that an engine takes beside its weights, in bytes."""
+
+    workspace: float
+    """Activations and buffers, however few streams there are."""
+    stream_workspace: float
+    """What each stream adds to those."""
+    state: int
+    """The codec state of one stream, or of one primed voice."""
+    position: int
+    """One position in the KV cache."""
 
 
 @dataclass(frozen=True)
@@ -21,34 +43,55 @@ class Sizes:
     pages: int
 
 
+def should_offload(settings: Settings, allowed: float | None, weight_bytes: float) -> bool:
+    """Whether the text embedding and the clip encoder should stay in the host's memory."""
+    if settings.offload != "auto":
+        return settings.offload == "always"
+    return allowed is not None and allowed - weight_bytes < AMPLE_ROOM_BYTES
+
+
 def divide(
-    settings: Settings,
-    memory: float | None,
-    most_streams: int,
-    state_bytes: int,
-    position_bytes: int,
-    page_size: int,
+    settings: Settings, memory: float | None, needs: Needs, most_streams: int, page_size: int
 ) -> Sizes:
-    """`memory` is what the weights and activations leave. None: there is no fixed budget."""
-    budget = 2 * GB + LEAST_POSITIONS * position_bytes if memory is None else memory
-    voices = int(min(max(budget / 32 // state_bytes, 1), 64))
-    budget -= (voices + 1) * state_bytes
+    """Obey the settings, and fill in the rest from `memory`, which is what the weights leave.
+
+    With no budget, as on a CPU, `memory` is None. The defaults are then modest, and no setting is
+    refused.
+    """
+    if memory is None:
+        left, stream_bytes = 2.0 * GB + LEAST_POSITIONS * needs.position, float(needs.state)
+    else:
+        left, stream_bytes = memory - needs.workspace, needs.state + needs.stream_workspace
+    voices = int(min(max(left / 32 // needs.state, 1), 64))
+    left -= (voices + 1) * needs.state  # The extra one is the spare slot's.
 
     positions = settings.kv_cache_tokens
-    if positions:
-        fit = (budget - positions * position_bytes * (memory is not None)) // state_bytes
-    else:
-        fit = budget // (state_bytes + TYPICAL_POSITIONS * position_bytes)
+    cache_bytes = (positions or LEAST_POSITIONS) * needs.position if memory is not None else 0
+    fit = (left - cache_bytes) // stream_bytes
+    if not positions:
+        fit = min(fit, left // (stream_bytes + TYPICAL_POSITIONS * needs.position))
     streams = settings.max_streams or int(min(max(fit, 1), most_streams))
-    budget -= streams * state_bytes
+    left -= streams * stream_bytes
     if not positions:
         ample = max(streams, 8) * AMPLE_POSITIONS
-        positions = int(max(min(budget // position_bytes, ample), LEAST_POSITIONS))
+        positions = int(max(min(left // needs.position, ample), LEAST_POSITIONS))
 
-    if memory is not None and (lack := positions * position_bytes - budget) > 0:
+    if memory is not None and (lack := positions * needs.position - left) > 0:
         raise StartupError(
-            f"The GPU is {lack / GB:.1f} GB short for {streams} streams and {positions} cached "
-            "positions. Lower --max-streams or --kv-cache-tokens, raise --gpu-memory, or use "
-            "--quantize fp8 or a smaller model."
+            f"The GPU is {max(lack / GB, 0.1):.1f} GB short for {streams} "
+            f"stream{'s' * (streams > 1)} and {positions} cached positions. {remedies(settings)}"
         )
     return Sizes(streams, voices, pages=-(-positions // page_size))
+
+
+def remedies(settings: Settings) -> str:
+    """Say what to do about a lack of GPU memory. Only settings that could help are named."""
+    helps = {
+        "lower --max-streams": (settings.max_streams or 1) > 1,
+        "lower --kv-cache-tokens": settings.kv_cache_tokens,
+        "raise --gpu-memory": settings.gpu_memory,
+        "leave out --offload never": settings.offload == "never",
+        "close other programs that use the GPU": True,
+    }
+    steps = ", ".join(step for step, applies in helps.items() if applies)
+    return f"You can {steps}, or choose a smaller model from `motet models`."

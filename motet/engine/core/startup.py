@@ -1,7 +1,7 @@
 """Builds a warm batcher from settings and a checkpoint."""
 
+import gc
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,30 +9,29 @@ from dataclasses import dataclass
 import torch
 
 from motet.engine.core import sizing
+from motet.engine.core.backends import Backend, choose_backend, fall_back
 from motet.engine.core.batcher import Batcher
 from motet.engine.core.costs import Costs
 from motet.engine.core.runner import Runner
 from motet.engine.core.scheduler import Scheduler
 from motet.engine.core.stream import FrameSpec
 from motet.engine.core.vocoder import Vocoder
+from motet.engine.cores import usable_cores
 from motet.engine.messages import Ready
-from motet.engine.settings import Dtype, Settings
+from motet.engine.settings import Settings
 from motet.errors import StartupError
-from motet.kernels.cpu.linear_packed import PackedLinear
-from motet.kernels.suite import Kernels
+from motet.kernels.suite import KernelError
 from motet.kv_cache.pages import Pages
 from motet.kv_cache.pool import PagePool
 from motet.models import registry
+from motet.models.checkpoint import count_parameters
 from motet.models.model import Loaded
-from motet.models.placement import Placement
 from motet.models.prompt import Capabilities
 from motet.models.source import Source
 
 NARROW = 512
-"""Up to this width a model gains nothing from threads within an operation. The step and the
-codec then have a core each."""
-WORKSPACE_BYTES = 2.5 * sizing.GB
-"""Kept back on a GPU for CUDA's own context, the graphs' activations and the clip encoder's."""
+"""On a CPU, a model up to this width gains nothing from threads within an operation. The step
+and the codec then have a core each."""
 
 
 @dataclass(frozen=True)
@@ -40,86 +39,72 @@ class StartedEngine:
     batcher: Batcher
     loaded: Loaded
     capabilities: Capabilities
-    device: torch.device
     ready: Ready
 
 
-def placements(settings: Settings) -> tuple[Placement, Placement]:
-    """For the model, and for its codec."""
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    name = next(n for n in present if present[n]) if settings.device == "auto" else settings.device
-    if not present[name]:
+def start_engine(
+    settings: Settings, source: Source, wake: Callable[[], None], backend: Backend | None = None
+) -> StartedEngine:
+    """Load the checkpoint and warm up. Call this, and use the result, in inference mode.
+
+    An eager executor calls `wake` when a launch is done. Pass `backend` if it is chosen already.
+    """
+    try:
+        try:
+            return _start(backend or choose_backend(settings), source, wake)
+        except KernelError as error:
+            backend = fall_back(settings, error)
+        gc.collect()  # The first attempt's weights must go before they are loaded again.
+        return _start(backend, source, wake)
+    except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"No {name.upper()} GPU is available to torch {torch.__version__}. "
-            "Check the driver and the torch build, or use --device cpu."
-        )
-    home = {"none": name, "fp8": "cuda", "int8": "cpu"}[settings.quantize]
-    if name != home:
-        raise StartupError(f"--quantize {settings.quantize} needs --device {home}.")
-    if settings.attention == "flash" and name != "cuda":
-        raise StartupError("--attention flash needs --device cuda.")
-
-    kernels = codec_kernels = Kernels()
-    if name == "cuda":
-        from motet.kernels.cuda.fused import fused
-
-        kernels = fused("fp8" if settings.quantize == "fp8" else "none", settings.attention)
-        codec_kernels = fused()
-    elif settings.quantize == "int8":
-        from motet.kernels.cpu.linear_int8 import Int8Linear
-
-        kernels = Kernels(linear=Int8Linear)
-    elif name == "cpu":
-        kernels = codec_kernels = Kernels(packs=PackedLinear.available())
-
-    def dtype(choice: Dtype, auto: torch.dtype) -> torch.dtype:
-        return {"auto": auto, "bfloat16": torch.bfloat16, "float32": torch.float32}[choice]
-
-    device = torch.device(name)
-    placement = Placement(
-        device, dtype(settings.dtype, torch.bfloat16 if name == "cuda" else torch.float32), kernels
-    )
-    return placement, Placement(device, dtype(settings.codec_dtype, placement.dtype), codec_kernels)
+            f"The GPU has too little memory for {source.name}. {sizing.remedies(settings)}"
+        ) from error
 
 
-def start_engine(settings: Settings, source: Source, wake: Callable[[], None]) -> StartedEngine:
-    """Call and use it in inference mode. An eager lane calls `wake` when a launch is done."""
-    placement, codec_placement = placements(settings)
-    cuda = placement.device.type == "cuda"
-    torch.backends.cudnn.allow_tf32 = False  # a clip's codes flip easily
-    free = torch.cuda.mem_get_info()[0] if cuda else 0
-    capabilities = registry.prompter(source).capabilities
+def load(backend: Backend, source: Source, allowed: float | None) -> Loaded:
+    """Read the weights onto the device, but for those that memory is too short for."""
+    weight_bytes = count_parameters(source.weight_folders) * backend.dtype.itemsize
+    offload = sizing.should_offload(backend.settings, allowed, weight_bytes)
     with registry.reading(source):
-        loaded: Loaded = registry.module(source, "model").load(source, placement, codec_placement)
+        loaded: Loaded = registry.module(source, "model").load(source, *backend.placements(offload))
+    return loaded
 
-    memory = None
-    if cuda:
-        torch.cuda.empty_cache()
-        budget = min(free, settings.gpu_memory * sizing.GB) if settings.gpu_memory else 0.9 * free
-        memory = budget - torch.cuda.memory_reserved() - WORKSPACE_BYTES
-    config, page_size = loaded.model.backbone.config, placement.kernels.page_size
-    narrow = placement.device.type == "cpu" and config.hidden <= NARROW
+
+def _needs(backend: Backend, loaded: Loaded) -> sizing.Needs:
+    codec, backbone = loaded.codec, loaded.model.backbone.config
+    frame_bytes = sizing.CODEC_ACTIVATIONS * codec.frame_values * codec.dtype.itemsize
+    workspace = backend.workspace_bytes + sizing.LEAST_CODEC_FRAMES * frame_bytes
+    if loaded.encode and loaded.encoder_device == backend.device:
+        workspace += sizing.CLIP_WORKSPACE_BYTES
+    return sizing.Needs(
+        workspace,
+        stream_workspace=backend.stream_workspace_bytes + frame_bytes,
+        state=codec.layout.size * codec.dtype.itemsize,
+        position=backbone.layers * math.prod(backbone.page_shape(1)) * backend.dtype.itemsize,
+    )
+
+
+def _start(backend: Backend, source: Source, wake: Callable[[], None]) -> StartedEngine:
+    settings, device, page_size = backend.settings, backend.device, backend.kernels.page_size
+    capabilities = registry.prompter(source).capabilities
+    allowed = backend.claim_memory()
+    loaded = load(backend, source, allowed)
+    left = None if allowed is None else allowed - backend.held_bytes()
+    sizes = sizing.divide(settings, left, _needs(backend, loaded), backend.most_streams, page_size)
+
+    config = loaded.model.backbone.config
+    narrow = device.type == "cpu" and config.hidden <= NARROW
+    offloaded = loaded.encoder_device != device
     if narrow:
         torch.set_num_threads(1)
-    sizes = sizing.divide(
-        settings,
-        memory,
-        most_streams=512 if cuda else 32,
-        state_bytes=loaded.codec.layout.size * loaded.codec.dtype.itemsize,
-        position_bytes=config.layers * math.prod(config.page_shape(1)) * placement.dtype.itemsize,
-        page_size=page_size,
-    )
+    elif offloaded:  # A clip that is encoded on the host must leave cores for the streams.
+        torch.set_num_threads(max(1, usable_cores() // 2))
 
-    positions, graphs = sizes.pages * page_size, placement.kernels.graphable
+    positions, graphs = sizes.pages * page_size, backend.graphs
     context, max_rows = min(capabilities.context, positions), max(256, sizes.streams * 3 // 2)
     shape = config.page_shape(page_size)
-    pages = Pages(
-        config.layers, shape, sizes.pages, sizes.streams, context, placement.dtype, placement.device
-    )
+    pages = Pages(config.layers, shape, sizes.pages, sizes.streams, context, backend.dtype, device)
     runner = Runner(loaded.model, pages, sizes.streams, max_rows, graphs, wake)
     spec = FrameSpec(
         loaded.model.codebooks,
@@ -129,23 +114,25 @@ def start_engine(settings: Settings, source: Source, wake: Callable[[], None]) -
         capabilities.delay_steps,
         capabilities.silent_frames,
     )
-    vocoder = Vocoder(
-        loaded.codec, spec, sizes.streams, sizes.voices, placement.device, graphs, wake
-    )
+    vocoder = Vocoder(loaded.codec, spec, sizes.streams, sizes.voices, device, graphs, wake)
     if graphs:
-        from motet.kernels.cuda.launch import compile_ahead
-
-        with compile_ahead():  # on all cores, where warm-up would compile one kernel at a time
+        with backend.compiling():  # This uses all cores. Warm-up would compile one at a time.
             runner.rehearse()
             vocoder.rehearse()
     step, buckets = runner.warm_up()
-    costs = Costs(step, vocoder.warm_up(), buckets, parallel=narrow and (os.cpu_count() or 1) > 1)
+    costs = Costs(step, vocoder.warm_up(), buckets, parallel=narrow and usable_cores() > 1)
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
 
-    if cuda:
-        torch.cuda.empty_cache()
-    held = torch.cuda.memory_reserved() if cuda else 0
-    dtype = str(placement.dtype).removeprefix("torch.")
-    ready = Ready(placement.device.type, dtype, sizes.streams, positions, context, held)
-    return StartedEngine(batcher, loaded, capabilities, placement.device, ready)
+    ready = Ready(
+        device.type,
+        str(backend.dtype).removeprefix("torch."),
+        sizes.streams,
+        positions,
+        context,
+        backend.held_bytes(),
+        backend.name,
+        offloaded,
+        real_time_factor=costs.round(1) / capabilities.frame_seconds,
+    )
+    return StartedEngine(batcher, loaded, capabilities, ready)

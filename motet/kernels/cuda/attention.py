@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from motet.kernels.cuda.attention_vector import LOG2_E, vector_attention
-from motet.kernels.cuda.launch import await_inputs, chip, launch, release_next
+from motet.kernels.cuda.chips import chip
+from motet.kernels.cuda.launch import await_inputs, launch, release_next
 from motet.kernels.cuda.pages import fetch_ahead, located
 from motet.kernels.cuda.rope import read_heads, read_turns, rotated
 from motet.kernels.reference.attention import Attention

@@ -3,6 +3,9 @@
 It opens every step and every call of a codec, and is the barrier behind the batch's description.
 """
 
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,9 +41,14 @@ def _embed(
 
 
 class TritonEmbedding(Embedding):
+    def __init__(self, tables: Sequence[Tensor], device: torch.device | None = None) -> None:
+        super().__init__(tables, device)
+        if self.table.device != self.starts.device:
+            self.table = self.table.pin_memory()  # A kernel reads pinned host memory directly.
+
     def __call__(self, ids: Tensor) -> Tensor:
         (rows, tables), width = ids.shape, self.table.shape[1]
-        out = self.table.new_empty(rows, width)
+        out = self.table.new_empty(rows, width, device=ids.device)
         launch(
             _embed,
             (rows, triton.cdiv(width, BLOCK)),

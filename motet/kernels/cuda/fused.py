@@ -6,10 +6,10 @@ from typing import Literal
 
 from motet.errors import StartupError
 from motet.kernels.cuda.attention import TritonAttention
+from motet.kernels.cuda.chips import chip
 from motet.kernels.cuda.conv import TritonConv, TritonResidualUnit
 from motet.kernels.cuda.embedding import TritonEmbedding
 from motet.kernels.cuda.history import TritonDepthwiseConv
-from motet.kernels.cuda.launch import chip
 from motet.kernels.cuda.linear import Fp8Linear, TritonLinear
 from motet.kernels.cuda.sampler import TritonSampler
 from motet.kernels.suite import Kernels
@@ -28,7 +28,6 @@ def fused(
         depthwise_conv=TritonDepthwiseConv,
         residual_unit=TritonResidualUnit,
         sampler=TritonSampler,
-        graphable=True,
     )
     if attention == "auto":
         return kernels

@@ -9,57 +9,50 @@ anything.
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from motet.kernels.cuda.chips import chip
+from motet.kernels.suite import KernelError
+
 _only_compile = ContextVar("only_compile", default=False)
-
-
-@dataclass(frozen=True)
-class Chip:
-    capability: int  # 90 for an H100; 0 for Triton's interpreter
-    sms: int
-    shared_bytes: int  # the most that one program may have
-
-    @property
-    def overlaps(self) -> bool:
-        return self.capability >= 90
-
-
-@cache
-def chip() -> Chip:
-    """The GPU of this process."""
-    if triton.knobs.runtime.interpret:
-        return Chip(capability=0, sms=4, shared_bytes=99 << 10)
-    driver = triton.runtime.driver.active
-    found = driver.utils.get_device_properties(driver.get_current_device())
-    capability = driver.get_current_target().arch
-    return Chip(capability, found["multiprocessor_count"], found["max_shared_mem"])
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
     overlap = chip().overlaps
-    kernel.run(
-        *args, grid=grid, warmup=_only_compile.get(), PDL=overlap, launch_pdl=overlap, **options
-    )
+    try:
+        kernel.run(
+            *args, grid=grid, warmup=_only_compile.get(), PDL=overlap, launch_pdl=overlap, **options
+        )
+    except triton.OutOfResources as error:
+        raise KernelError(f"a kernel needs more {error.name} than the GPU has") from error
 
 
 @contextmanager
-def compile_ahead() -> Iterator[None]:
-    """Kernels launched inside are compiled, on all cores, and not run. Their results are junk."""
+def compile_ahead(threads: int | None = None) -> Iterator[None]:
+    """Kernels launched inside are compiled in parallel, and not run. Their results are junk."""
     token = _only_compile.set(True)
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(threads or os.cpu_count()) as pool, ExitStack() as compiling:
+            compiling.enter_context(triton.AsyncCompileMode(pool))
             yield
+            try:
+                compiling.close()  # Waits for the compilations, and raises the first one's failure.
+            except Exception as error:
+                pool.shutdown(cancel_futures=True)
+                raise KernelError(f"Triton cannot compile a kernel ({_summary(error)})") from error
     finally:
         _only_compile.reset(token)
+
+
+def _summary(error: Exception) -> str:
+    """The last line of a compiler's message, which may run to pages."""
+    return str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
 
 
 def compiling_ahead() -> bool:

@@ -1,26 +1,16 @@
 """`Linear` as one kernel, chosen by the number of rows."""
 
-from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from motet.kernels.cuda import matmul, tiles
-from motet.kernels.cuda.launch import chip, launch
-from motet.kernels.reference.linear import Linear
-
-BYTES_PER_CYCLE = 1600
-"""What an H100's memory delivers."""
-FETCH_DURING, FETCH_AFTER = 8 << 20, 4 << 20
-"""Bytes of the next layer's weights that a tiled matmul asks for, while it runs and as it ends."""
-
-_squares: MutableMapping[Tensor, Tensor] = WeakTensorKeyDictionary()
-"""A result with a residual goes to a norm next. While it lives, its rows' sums of squares are kept
-here, in parts. It must not be changed in place."""
+from motet.kernels.cuda.chips import chip
+from motet.kernels.cuda.launch import launch
+from motet.kernels.reference.linear import Hidden, Linear
 
 
 class TritonLinear(Linear):
@@ -34,6 +24,16 @@ class TritonLinear(Linear):
             self.bias = None if bias is None else _interleave(bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._launch(Hidden(x), residual, keep_squares=False).values
+
+    def read(self, hidden: Hidden) -> Tensor:
+        return self._launch(hidden, None, keep_squares=False).values
+
+    def add_to(self, hidden: Hidden, x: Tensor) -> Hidden:
+        return self._launch(Hidden(x), hidden.values, keep_squares=True)
+
+    def _launch(self, source: Hidden, residual: Tensor | None, keep_squares: bool) -> Hidden:
+        x = source.values
         rows, (columns, depth) = len(x), self.weight.shape
         width = columns // 2 if self.activation == "swiglu" else columns
         out = x.new_empty(rows, width, dtype=torch.float32 if self.fp32_out else x.dtype)
@@ -42,14 +42,14 @@ class TritonLinear(Linear):
         itemsize = 4 if x.dtype == torch.float32 else self.weight.itemsize
         tile = tiles.linear_tile(rows, columns, depth, itemsize)
         grid = (cdiv(rows, tile.rows), cdiv(columns, tile.columns))
+        out_squares = None
         if tile.kernel == "tiled":
-            kernel = matmul.tiled
-            own = self._tiled_arguments(x, out, residual is not None, tile, grid)
-        else:
+            if keep_squares:
+                out_squares = x.new_empty(rows, grid[1], dtype=torch.float32)
+            kernel, own = matmul.tiled, self._tiled_arguments(source, out_squares, tile, grid)
+        else:  # These kernels hold whole rows, so they sum the squares themselves.
             kernel = matmul.vector if tile.kernel == "vector" else matmul.resident
-            pace = BYTES_PER_CYCLE * (1.6 if rows > 8 else 1)  # as measured
-            cycles = int(self.weight.nbytes / pace) if _small(self) else 0
-            own = (rows, cycles, columns, depth)
+            own = (rows, self._loading_cycles(rows), columns, depth)
         launch(
             kernel,
             grid,
@@ -58,24 +58,33 @@ class TritonLinear(Linear):
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        return out
+        return Hidden(out, out_squares)
+
+    def _loading_cycles(self, rows: int) -> int:
+        """The clock cycles over which the programs spread their loads. 0 loads all at once."""
+        tuning = chip().tuning
+        if tuning.bytes_per_cycle is None or not _small(self):
+            return 0
+        pace = tuning.bytes_per_cycle * (tuning.faster_pace if rows > 8 else 1)
+        return int(self.weight.nbytes / pace)
 
     def _tiled_arguments(
-        self, x: Tensor, out: Tensor, adds: bool, tile: tiles.Tile, grid: tuple[int, int]
+        self, source: Hidden, out_squares: Tensor | None, tile: tiles.Tile, grid: tuple[int, int]
     ) -> tuple[object, ...]:
+        x = source.values
         rows, (columns, depth) = len(x), self.weight.shape
-        squares = None if self.rms_eps is None else _squares_of(x)
-        if adds:
-            _squares[out] = x.new_empty(rows, grid[1], dtype=torch.float32)
+        squares = None if self.rms_eps is None else _sums_of_squares(source)
         blocks = (_blocks(x, tile.rows, tile.depth), _blocks(self.weight, tile.columns, tile.depth))
         following, fetches = None, (0, 0, 0)
-        if chip().overlaps:
+        if limits := chip().tuning.prefetch_bytes:
             following = (self.following or self).weight
-            fetches = self._fetches(grid[0] * grid[1], cdiv(depth, tile.depth))
+            fetches = self._fetches(grid[0] * grid[1], cdiv(depth, tile.depth), *limits)
         sizes = rows, columns, depth, *fetches, 1 if squares is None else squares.shape[1]
-        return *blocks, squares, _squares.get(out), following, *sizes
+        return *blocks, squares, out_squares, following, *sizes
 
-    def _fetches(self, programs: int, turns: int) -> tuple[int, int, int]:
+    def _fetches(
+        self, programs: int, turns: int, bytes_during: int, bytes_after: int
+    ) -> tuple[int, int, int]:
         """A program's `share`, `during` and `after`. A large matmul keeps memory busy itself."""
         if not self.following:
             return 0, 0, 0
@@ -83,8 +92,8 @@ class TritonLinear(Linear):
         unit = programs * weight.itemsize * 16
         share = weight.nbytes // unit
         idle = _small(self) and _small(self.following)
-        during = min(share, FETCH_DURING // unit) // turns if idle else 0
-        return 16 * share, 16 * during, 16 * min(share - during * turns, FETCH_AFTER // unit)
+        during = min(share, bytes_during // unit) // turns if idle else 0
+        return 16 * share, 16 * during, 16 * min(share - during * turns, bytes_after // unit)
 
 
 class Fp8Linear(TritonLinear):
@@ -97,16 +106,17 @@ class Fp8Linear(TritonLinear):
         self.weight = (exact / self.scale[:, None]).to(torch.float8_e4m3fn)
 
 
-def _squares_of(x: Tensor) -> Tensor:
-    if x in _squares:
-        return _squares[x]
+def _sums_of_squares(hidden: Hidden) -> Tensor:
+    if hidden.squares is not None:
+        return hidden.squares
+    x = hidden.values
     (rows, depth), squares = x.shape, x.new_empty(len(x), 1, dtype=torch.float32)
     launch(matmul.sum_squares, (rows,), x, x.stride(0), squares, depth, next_power_of_2(depth))
     return squares
 
 
 def _small(linear: Linear) -> bool:
-    return linear.weight.nbytes <= tiles.SMALL_BYTES
+    return linear.weight.nbytes <= chip().tuning.small_bytes
 
 
 def _interleave(halves: Tensor) -> Tensor:

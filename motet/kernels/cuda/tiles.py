@@ -1,6 +1,7 @@
 """How a matmul is cut into programs. Rules, not autotuning, so that start-up is short.
 
-They follow sweeps on an H100, in which whole layers of each family were timed.
+They follow sweeps on an H100, in which whole layers of each family were timed. The numbers
+that differ from chip to chip are in `chips.py`.
 """
 
 from dataclasses import dataclass, replace
@@ -8,10 +9,7 @@ from typing import Literal, Self
 
 from triton import cdiv, next_power_of_2
 
-from motet.kernels.cuda.launch import chip
-
-SMALL_BYTES = 13_000_000
-"""Weights that fit in the registers of an H100 beside those of the kernels around them."""
+from motet.kernels.cuda.chips import chip
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,9 @@ class Tile:
 
     def fitted(self) -> Self:
         """With no more stages of bfloat16 than this GPU's shared memory holds."""
-        stage = (self.rows + self.columns + self.extra) * self.depth * 2
-        return replace(self, stages=min(self.stages, chip().shared_bytes // stage))
+        buffer_bytes = (self.rows + self.columns + self.extra) * self.depth * 2
+        most = chip().shared_bytes // buffer_bytes + chip().tuning.buffers_saved
+        return replace(self, stages=min(self.stages, most))
 
 
 FLOAT32 = Tile(32, 32, 32, stages=2)
@@ -61,14 +60,14 @@ _CONV_IN_MANY = [Tile(128, 128, 64), Tile(128, 64, 64, extra=32)]
 
 
 def linear_tile(rows: int, columns: int, depth: int, itemsize: int) -> Tile:
-    size = columns * depth * itemsize
+    size, small_bytes = columns * depth * itemsize, chip().tuning.small_bytes
     if rows == 1 or (rows == 2 and (depth > 2048 or size > 9_000_000)):
         warps = 8 if depth > 4096 else 4 if depth > 1024 or rows == 2 else 2
         held = next_power_of_2(cdiv(rows << 14, depth * itemsize))
         return Tile(rows, min(max(held, 2), 16), warps * 256, warps, kernel="vector")
     if itemsize == 4:
         return FLOAT32
-    if rows <= 8 and (depth <= 2560 or (depth <= 6144 and size <= 2 * SMALL_BYTES)):
+    if rows <= 8 and (depth <= 2560 or (depth <= 6144 and size <= 2 * small_bytes)):
         return _resident(8, 8 if rows == 2 or depth > 2048 else 16, depth)
     if rows <= 16 and min(columns, depth) <= 1024 and depth <= 3072:
         return _resident(16 if depth <= 1024 else 8, 8 if 1024 < depth <= 2048 else 16, depth)
@@ -116,6 +115,6 @@ def _quickest(choices: list[Tile], rows: int, columns: int) -> Tile:
     def time(tile: Tile) -> float:
         width = tile.columns + tile.extra
         waves: int = cdiv(tile.programs(rows, columns), chip().sms)
-        return waves * max(tile.rows + width, tile.rows * width / 75)
+        return waves * max(tile.rows + width, tile.rows * width / chip().tuning.products_per_load)
 
     return min(choices, key=time)

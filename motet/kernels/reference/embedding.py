@@ -8,14 +8,19 @@ from torch import Tensor
 
 
 class Embedding:
-    """Column c of the ids looks into table c. A negative id adds nothing."""
+    """Column c of the ids looks into table c. A negative id adds nothing.
 
-    def __init__(self, tables: Sequence[Tensor]) -> None:
-        self.table = torch.cat(list(tables))  # [all entries, width]
+    The ids and the result are on `device`. The tables are too, unless they were left on the host.
+    """
+
+    def __init__(self, tables: Sequence[Tensor], device: torch.device | None = None) -> None:
+        # [all entries, width]. A lone table is not copied, since it may take a gigabyte.
+        self.table = torch.cat(list(tables)) if tables[1:] else tables[0].contiguous()
         starts = [0, *accumulate(len(table) for table in tables[:-1])]
-        self.starts = torch.tensor(starts, dtype=torch.int32, device=self.table.device)
+        self.starts = torch.tensor(starts, dtype=torch.int32, device=device or self.table.device)
 
     def __call__(self, ids: Tensor) -> Tensor:
         """[rows, tables] int32, which may be a slice of columns, to [rows, width]."""
-        found = self.table[ids.clamp(min=0) + self.starts]
+        entries = (ids.clamp(min=0) + self.starts).to(self.table.device)
+        found = self.table[entries].to(ids.device)
         return (found * (ids >= 0)[..., None]).sum(dim=1)

@@ -1,11 +1,20 @@
 """A matmul, with the norm before it and the activation and residual after it."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch.nn.functional as F
 from torch import Tensor
 
 Activation: TypeAlias = Literal["silu", "gelu", "swiglu"]
+
+
+class Hidden(NamedTuple):
+    """A decoder's hidden state. Its values must not be changed in place."""
+
+    values: Tensor  # [rows, width]
+    squares: Tensor | None = None
+    """[rows, parts] float32, which add up to each row's sum of squares. A kernel that has worked
+    them out passes them on, so that the next RMS norm need not read the values twice."""
 
 
 class Linear:
@@ -47,6 +56,14 @@ class Linear:
         if residual is not None:
             y = y + residual
         return y.float() if self.fp32_out else y
+
+    def read(self, hidden: Hidden) -> Tensor:
+        """Apply the layer to a hidden state."""
+        return self(hidden.values)
+
+    def add_to(self, hidden: Hidden, x: Tensor) -> Hidden:
+        """Apply the layer to `x`, and add the result to a hidden state."""
+        return Hidden(self(x, hidden.values))
 
     def normalise(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[1:], eps=self.rms_eps)

@@ -89,7 +89,7 @@ class HiggsCodec(Codec):
             layout=self.layout,
             placement=placement,
         )
-        self.lag = self.upsampler.lag
+        self.lag, self.frame_values = self.upsampler.lag, self.upsampler.frame_values
 
     def decode(self, codes: Tensor, frames: Frames) -> Tensor:
         return self.upsampler(self.embedding(codes), frames)

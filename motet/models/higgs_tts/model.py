@@ -32,22 +32,23 @@ class HiggsModel(Model):
         self.backbone = Decoder(
             DecoderConfig.read(config.backbone, config.context), w.under("body"), placement
         )
-        self.backbone.rope.copy_(
-            self.backbone.rope.to(placement.dtype)
-        )  # rounded, as it was trained
+        rope = self.backbone.rope
+        rope.copy_(rope.to(placement.dtype))  # The model was trained with rounded angles.
 
         hidden = self.backbone.config.hidden
         text = (config.backbone["vocab_size"], hidden)
         audio = (config.codebooks * (config.codes + 2), hidden)
-        words = w.take("tied.embedding.text_embedding.weight", *text, dtype=placement.dtype)
+        words = w.on(placement.offload_device).take(
+            "tied.embedding.text_embedding.weight", *text, dtype=placement.dtype
+        )
         codes = w.take(
             "tied.embedding.modality_embeddings.0.embedding.weight", *audio, dtype=placement.dtype
         )
-        self.embedding = placement.kernels.embedding([words, *codes.chunk(config.codebooks)])
+        self.embedding = placement.embedding(words, codes.chunk(config.codebooks))
         w.skip("tied.head.text_head.weight", *text)
         if config.tied:
             w.skip("tied.head.modality_heads.0.weight", *audio)
-            head = self.embedding.table[len(words) :]
+            head = codes
         else:
             head = w.take("tied.head.modality_heads.0.weight", *audio, dtype=placement.dtype)
         self.books = DelayedCodebooks(
@@ -88,11 +89,12 @@ def load(
 ) -> Loaded:
     config, weights = Config.read(source), open_weights(source.folder, placement.device)
     codec = weights.under(CODEC)
-    codebooks = read_codebooks(config, codec)
+    encoder = codec.on(placement.offload_device)
     loaded = Loaded(
         HiggsModel(config, weights, placement),
-        HiggsCodec(codebooks, codec, codec_placement),
-        ClipEncoder(codebooks, codec),
+        HiggsCodec(read_codebooks(config, codec), codec, codec_placement),
+        ClipEncoder(read_codebooks(config, encoder), encoder),
+        encoder.device,
     )
     weights.finish()
     return loaded

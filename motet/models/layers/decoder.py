@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motet.kernels.reference.attention import HeadNorm, rope_table
+from motet.kernels.reference.linear import Hidden
 from motet.kernels.rows import Rows
 from motet.models.checkpoint import Weights
 from motet.models.placement import Placement
@@ -52,7 +53,15 @@ class DecoderConfig:
 
 
 class Layer:
-    """Five operations. Norm weights and layer scales are folded into the matrices beside them."""
+    """One decoder layer, in five kernels. Unfused, it computes
+
+        q, k, v = qkv_proj(rms_norm(x) * input_layernorm)
+        x = x + attention_scale * o_proj(attention(rope(q_norm(q)), rope(k_norm(k)), v))
+        h = rms_norm(x) * post_attention_layernorm
+        x = x + mlp_scale * down_proj(silu(gate_proj(h)) * up_proj(h))
+
+    The norms' weights and the scales are folded into the matrices as these are read.
+    """
 
     def __init__(self, c: DecoderConfig, w: Weights, rope: Tensor, placement: Placement) -> None:
         q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
@@ -81,9 +90,10 @@ class Layer:
         )
         self.down = placement.linear(down)
 
-    def __call__(self, x: Tensor, rows: Rows, cache: Tensor, qkv: Tensor | None = None) -> Tensor:
-        x = self.out(self.attend(self.qkv(x) if qkv is None else qkv, cache, rows), residual=x)
-        return self.down(self.gate_up(x), residual=x)
+    def __call__(self, x: Hidden, rows: Rows, cache: Tensor, qkv: Tensor | None = None) -> Hidden:
+        mixed = self.attend(self.qkv.read(x) if qkv is None else qkv, cache, rows)
+        x = self.out.add_to(x, mixed)
+        return self.down.add_to(x, self.gate_up.read(x))
 
 
 class Decoder:
@@ -103,11 +113,12 @@ class Decoder:
 
     def __call__(
         self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None = None
-    ) -> Tensor:
+    ) -> Hidden:
         """`qkv` is the first layer's projection of `x`, if the caller has it."""
+        hidden = Hidden(x)
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, qkv = layer(x, rows, pages, qkv), None
-        return x
+            hidden, qkv = layer(hidden, rows, pages, qkv), None
+        return hidden
 
     def norm(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[1:], self.norm_weight, self.config.eps)

@@ -51,7 +51,7 @@ class Upsampler:
         layout: StateLayout,
         placement: Placement,
     ) -> None:
-        self.lag = 0
+        self.lag = self.frame_values = 0
         self._rate, self._centred, self._layout, self._placement = rate, centred, layout, placement
         self.first = self._conv(first, then=stages[0].up.snake)
         self.stages = []
@@ -112,6 +112,7 @@ class Upsampler:
             keep_raw=True,
         )
         self._rate *= stride
+        self.frame_values = max(self.frame_values, self._rate * len(taps.bias))
         self.lag = self.lag * stride + (stride + 1) // 2 if self._centred else 0
         return conv
 

@@ -1,7 +1,7 @@
 """MOSS-Audio-Tokenizer: causal transformers at rising rates, with no convolution or look-ahead."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -40,7 +40,9 @@ class MossCodec(Codec):
         self._hop = config.hop
         self._latent = placement.kernels.embedding(quantiser.tables())
         self._stages: list[Patch | tuple[Transformer, list[Region]]] = []
-        last = [c for c in config.decoder if isinstance(c, TransformerConfig)][-1]
+        transformers = [c for c in config.decoder if isinstance(c, TransformerConfig)]
+        last = transformers[-1]
+        self.frame_values = max(c.rate * c.mlp for c in transformers)
         for i, c in enumerate(config.decoder):
             if isinstance(c, Patch):
                 self._stages.append(c)
@@ -101,14 +103,18 @@ def _levelled(samples: Samples) -> Samples:
 
 
 def load_codec(config: Config, w: Weights, placement: Placement) -> tuple[MossCodec, ClipEncoder]:
-    table = cache(rope_table)  # the halves run at the same rates
+    table = cache(rope_table)  # The halves run at the same rates.
 
-    def ropes(c: TransformerConfig) -> Tensor:
+    def ropes(device: torch.device, c: TransformerConfig) -> Tensor:
         """A frame takes a position of the model, so no stream outlasts the model's context."""
-        return table(config.context * c.rate, c.head_dim, c.theta, placement.device)
+        return table(config.context * c.rate, c.head_dim, c.theta, device)
 
-    quantiser = Quantiser(config.codec.quantiser, w.under("quantizer"), config.codebooks)
-    codec = MossCodec(config.codec, w.under("decoder"), quantiser, ropes, placement)
-    encoder = ClipEncoder(config.codec, w.under("encoder"), quantiser, ropes)
+    def half(name: str, device: torch.device) -> tuple[Weights, Quantiser, Ropes]:
+        there = w.on(device)
+        quantiser = Quantiser(config.codec.quantiser, there.under("quantizer"), config.codebooks)
+        return there.under(name), quantiser, partial(ropes, device)
+
+    codec = MossCodec(config.codec, *half("decoder", placement.device), placement)
+    encoder = ClipEncoder(config.codec, *half("encoder", placement.offload_device))
     w.finish()
     return codec, encoder

@@ -19,7 +19,7 @@ from motet.models.layers.delay import DelayedCodebooks
 from motet.models.model import Loaded, Model, Outcome, sampling_batch
 from motet.models.moss_tts.codec import load_codec
 from motet.models.moss_tts.config import Config
-from motet.models.placement import Placement
+from motet.models.placement import HOST, Placement
 from motet.models.prompt import Prompt, Sampling
 from motet.models.slots import Record, Slots
 from motet.models.source import Source
@@ -32,18 +32,19 @@ class MossModel(Model):
         shape = DecoderConfig.read(config.backbone, config.context)
         self.backbone = Decoder(shape, w.under("language_model"), placement)
 
-        def table(name: str, entries: int) -> Tensor:
-            return w.take(f"{name}.weight", entries, shape.hidden, dtype=placement.dtype)
+        def table(name: str, entries: int, device: torch.device = placement.device) -> Tensor:
+            return w.on(device).take(f"{name}.weight", entries, shape.hidden, dtype=placement.dtype)
 
         vocab, books = config.backbone["vocab_size"], range(self.codebooks)
-        self._embedding = placement.kernels.embedding(
-            [table("language_model.embed_tokens", vocab)]
-            + [table(f"emb_ext.{j}", pad + 1) for j in books]
+        self._embedding = placement.embedding(
+            table("language_model.embed_tokens", vocab, placement.offload_device),
+            [table(f"emb_ext.{j}", pad + 1) for j in books],
         )
         heads = torch.stack([table(f"lm_heads.{j + 1}", pad + 1)[:pad] for j in books])
         self._books = DelayedCodebooks(heads, pad, placement)
         choices = sorted([tokens.speak, tokens.delay])  # a tie goes to the lower id
-        self._text_head = placement.linear(table("lm_heads.0", vocab)[choices], fp32_out=True)
+        text_head = table("lm_heads.0", vocab, HOST)[choices].to(placement.device)
+        self._text_head = placement.linear(text_head, fp32_out=True)
         self._delay_choice = choices.index(tokens.delay)
         self._sampler = placement.kernels.sampler()
 
@@ -104,4 +105,5 @@ def load(
     model = MossModel(config, weights, placement)
     weights.finish()
     codec_weights = open_weights(config.codec.folder, codec_placement.device)
-    return Loaded(model, *load_codec(config, codec_weights, codec_placement))
+    codec, encoder = load_codec(config, codec_weights, codec_placement)
+    return Loaded(model, codec, encoder, codec_placement.offload_device)

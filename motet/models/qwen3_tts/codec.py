@@ -105,10 +105,12 @@ class QwenCodec(Codec):
             layout=self.layout,
             placement=placement,
         )
+        self.frame_values = self.upsampler.frame_values
 
     def decode(self, codes: Tensor, frames: Frames) -> Tensor:
         x = self.enter(self.pre_conv(self.embed(codes), frames).out)
-        x = self.leave(self.transformer(x, frames, [ring.of(frames.state) for ring in self.rings]))
+        rings = [ring.of(frames.state) for ring in self.rings]
+        x = self.leave.read(self.transformer(x, frames, rings))
         for up in self.ups:
             x = up(x, frames)
         return self.upsampler(x, frames).clamp(-1, 1)

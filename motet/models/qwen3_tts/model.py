@@ -39,10 +39,10 @@ class QwenTTS(Model):
             DecoderConfig.read(c, c["max_position_embeddings"]), w.under("model"), placement
         )
 
-        text = w.take(
+        text = w.on(placement.offload_device).take(
             "model.text_embedding.weight", c["text_vocab_size"], text_width, dtype=placement.dtype
         )
-        self.text = placement.kernels.embedding([text])
+        self.text = placement.embedding(text)
         self.text_in = placement.linear(
             w.take("text_projection.linear_fc1.weight", text_width, text_width),
             w.take("text_projection.linear_fc1.bias", text_width),
@@ -112,13 +112,14 @@ def load(
         codec_weights.under("decoder"),
         codec_placement,
     )
-    encode = None
+    encode, device = None, placement.offload_device
     if model.clones:
         from motet.models.qwen3_tts.encoder import ClipEncoder
 
-        encode = ClipEncoder(config, codec_config, weights, codec_weights)
+        encode = ClipEncoder(config, codec_config, weights.on(device), codec_weights.on(device))
     else:
+        weights.skip_under("speaker_encoder")  # A fine-tune of a Base checkpoint may have kept it.
         codec_weights.skip_under("encoder")
     weights.finish()
     codec_weights.finish()
-    return Loaded(model, codec, encode)
+    return Loaded(model, codec, encode, device)

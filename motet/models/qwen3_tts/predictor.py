@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from motet.kernels.reference.linear import Hidden
 from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Rows
 from motet.models.checkpoint import Weights
@@ -57,10 +58,10 @@ class Predictor:
         )
         for group, rows in enumerate(self._rows(batch, hidden.device), start=1):
             if group == 1:
-                x = self.decoder(x, rows, cache)[batch:]
+                out = Hidden(self.decoder(x, rows, cache).values[batch:])
             else:
-                x = self.decoder(x[:, : config.hidden], rows, cache, qkv=x[:, config.hidden :])
-            logits = self.heads[group - 1](x)
+                out = self.decoder(x[:, : config.hidden], rows, cache, qkv=x[:, config.hidden :])
+            logits = self.heads[group - 1].read(out)
             x = self.sampler.and_embed(logits, sampling, group, codes[:, group], self.tables[group])
 
     def _rows(self, batch: int, device: torch.device) -> list[Rows]:

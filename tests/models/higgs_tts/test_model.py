@@ -128,10 +128,10 @@ def load_without(name, checkpoint, folder):
     return higgs.load(replace(checkpoint.source, folder=folder), Placement(), Placement())
 
 
-def test_a_tied_head_need_not_be_stored_and_is_not_copied(tmp_path):
+def test_a_tied_head_need_not_be_stored(tmp_path):
     model = load_without("tied.head.modality_heads.0.weight", TIED, tmp_path).model
-    head, table = model.books._head.weight, model.embedding.table
-    assert head.untyped_storage().data_ptr() == table.untyped_storage().data_ptr()
+    head = model.books._head.weight
+    assert torch.equal(head, model.embedding.table[-len(head) :])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,265 @@
+"""The back ends. Each is a device with its kernels, its kind of executor and its memory rule."""
+
+import logging
+import re
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import CalledProcessError
+
+import torch
+
+from motet.engine.core import nvidia
+from motet.engine.core.sizing import GB
+from motet.engine.cores import usable_cores
+from motet.engine.settings import Settings
+from motet.errors import StartupError
+from motet.kernels.cpu.linear_int8 import Int8Linear
+from motet.kernels.cpu.linear_packed import PackedLinear
+from motet.kernels.suite import KernelError, Kernels
+from motet.models import catalog
+from motet.models.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+OLDEST_FOR_TRITON = (7, 5)
+OLDEST_WITH_BFLOAT16 = (8, 0)
+
+
+class Backend:
+    """The reference kernels, run eagerly, in the host's memory. Subclasses change parts of that."""
+
+    name = "torch"
+    """Which kernels it runs."""
+    graphs = False
+    """Whether its executors capture CUDA graphs. Otherwise they run each operation eagerly."""
+    most_streams = 32
+    workspace_bytes = 0.0
+    """The activations of a small step, with the buffers of torch's libraries."""
+    stream_workspace_bytes = 0.0
+    """What each stream adds to the activations of a step."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings = settings
+        self.device = device
+        self.kernels = self.codec_kernels = Kernels()
+        named = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+        self.dtype = named.get(settings.dtype, self.default_dtype())
+        self.codec_dtype = named.get(settings.codec_dtype, self.dtype)
+
+    def default_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def placements(self, offload: bool) -> tuple[Placement, Placement]:
+        """Say how to build the model, and how to build its codec."""
+        return (
+            Placement(self.device, self.dtype, self.kernels, offload),
+            Placement(self.device, self.codec_dtype, self.codec_kernels, offload),
+        )
+
+    def claim_memory(self) -> float | None:
+        """Fix how many bytes of tensors the engine may hold. None means that there is no budget."""
+        return None
+
+    def held_bytes(self) -> int:
+        """The GPU memory that torch holds, after it has given back what it can."""
+        return 0
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Inside this context, calling a layer only compiles its kernels."""
+        return nullcontext()
+
+
+class CpuBackend(Backend):
+    """Eager too, with matmuls that read fewer bytes."""
+
+    name = "cpu"
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        if settings.quantize == "int8":
+            self.kernels = Kernels(linear=Int8Linear)
+        else:
+            self.kernels = self.codec_kernels = Kernels(packs=PackedLinear.available())
+
+
+class GpuBackend(Backend):
+    """The reference kernels on any GPU that torch calls `cuda`, which includes AMD's."""
+
+    most_streams = 64
+    workspace_bytes = 0.4 * GB
+    stream_workspace_bytes = 0.02 * GB  # Plain attention makes a copy of each stream's keys.
+
+    FREE_SHARE = 0.9
+    """The share of the free memory that the engine takes when it is given no budget."""
+    CONTEXT_BYTES = 0.3 * GB
+    """CUDA's context, without the stack that it keeps for every thread that the GPU can run."""
+    THREAD_STACK_BYTES = 1024
+    CODE_BYTES = 0.35 * GB
+    """What the driver takes later, for the kernels' code and the captured graphs."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        torch.backends.cudnn.allow_tf32 = False  # Less precision would change a clip's codes.
+        # cuDNN plans its attention anew for each key length, and that changes at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self._properties = torch.cuda.get_device_properties(device)
+
+    def default_dtype(self) -> torch.dtype:
+        old = torch.cuda.get_device_capability(self.device) < OLDEST_WITH_BFLOAT16
+        return torch.float32 if old else torch.bfloat16
+
+    def allowed_bytes(self) -> float:
+        """The tensors' share of the budget. `nvidia-smi` also counts what the driver takes."""
+        free = self._free_bytes()  # The context exists by now, so this does not include it.
+        if not self.settings.gpu_memory:
+            return self.FREE_SHARE * free - self.CODE_BYTES
+        threads = self._properties.multi_processor_count
+        threads *= self._properties.max_threads_per_multi_processor
+        context: float = self.CONTEXT_BYTES + threads * self.THREAD_STACK_BYTES
+        return min(self.settings.gpu_memory * GB - context, free) - self.CODE_BYTES
+
+    def claim_memory(self) -> float:
+        allowed = self.allowed_bytes()
+        if self.settings.gpu_memory:  # torch then empties its cache, or fails, before it goes over.
+            torch.cuda.set_per_process_memory_fraction(
+                max(allowed, 0.0) / self._properties.total_memory
+            )
+        return allowed
+
+    def held_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def _free_bytes(self) -> int:
+        """An integrated GPU shares the host's memory, and CUDA counts the page cache as used."""
+        if self._properties.is_integrated:
+            found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+            if found:
+                return int(found[1]) * 1024
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+class TritonBackend(GpuBackend):
+    """The fused kernels, in CUDA graphs. Creating it raises `KernelError` if they cannot run."""
+
+    name = "triton"
+    graphs = True
+    most_streams = 512
+    workspace_bytes = 0.25 * GB
+    stream_workspace_bytes = 0.0008 * GB
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        if torch.version.hip:
+            raise KernelError("they are written for NVIDIA's GPUs, and this is ROCm")
+        if torch.cuda.get_device_capability(device) < OLDEST_FOR_TRITON:
+            raise KernelError("they need a Turing GPU (T4, RTX 20) or a later one")
+        if not find_spec("triton"):
+            raise KernelError("the triton package is not installed")
+
+        from motet.kernels.cuda.chips import chip
+        from motet.kernels.cuda.fused import fused
+
+        try:
+            chip()
+        except (RuntimeError, CalledProcessError, OSError, AssertionError, ImportError) as error:
+            raise KernelError(
+                "Triton cannot build its launcher, which needs a C compiler and Python's headers "
+                "(apt install gcc python3-dev) and a writable TRITON_CACHE_DIR"
+            ) from error
+        self.kernels = fused("fp8" if settings.quantize == "fp8" else "none", settings.attention)
+        self.codec_kernels = fused()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        from motet.kernels.cuda.launch import compile_ahead
+
+        return compile_ahead(usable_cores())
+
+
+def choose_backend(settings: Settings) -> Backend:
+    """Pick the back end for this machine, or refuse the settings. This reads no checkpoint."""
+    device = _choose_device(settings)
+    for flag, needed in _device_needs(settings).items():
+        if needed != device.type:
+            raise StartupError(f"{flag} needs --device {needed}.")
+    if device.type == "cpu" and (settings.kernels == "auto" or settings.quantize == "int8"):
+        return CpuBackend(settings, device)
+    if device.type != "cuda":
+        return Backend(settings, device)
+    try:
+        if settings.kernels == "torch":
+            raise KernelError("--kernels torch turns them off")
+        backend: GpuBackend = TritonBackend(settings, device)
+    except KernelError as error:
+        backend = fall_back(settings, error)
+    _refuse_if_too_large(settings, backend)
+    return backend
+
+
+def fall_back(settings: Settings, error: KernelError) -> GpuBackend:
+    """Use the reference kernels on the GPU, unless a setting needs the Triton ones."""
+    problem = f"The Triton kernels are not used: {error}."
+    if flags := _device_needs(settings):
+        raise StartupError(f"{problem} {' and '.join(flags)} cannot work without them.") from error
+    if settings.kernels == "auto":
+        logger.warning("%s Serving with the plain torch kernels, which are much slower.", problem)
+    return GpuBackend(settings, torch.device("cuda"))
+
+
+def _device_needs(settings: Settings) -> dict[str, str]:
+    """The flags in use that work on one kind of device only. On a GPU, all of them need Triton."""
+    flags = {
+        "--quantize fp8": ("cuda", settings.quantize == "fp8"),
+        "--quantize int8": ("cpu", settings.quantize == "int8"),
+        "--attention flash": ("cuda", settings.attention == "flash"),
+        "--kernels triton": ("cuda", settings.kernels == "triton"),
+    }
+    return {flag: device for flag, (device, used) in flags.items() if used}
+
+
+def _choose_device(settings: Settings) -> torch.device:
+    """`auto` never takes an Apple GPU, since it is not known to be faster than the CPU."""
+    if settings.device == "mps" and not torch.backends.mps.is_available():
+        raise StartupError(f"torch {torch.__version__} sees no Apple GPU. Use --device cpu.")
+    if settings.device in ("cpu", "mps"):
+        return torch.device(settings.device)
+    if torch.cuda.is_available():
+        _try_the_gpu()
+        return torch.device("cuda")
+    if cause := nvidia.unusable_because():
+        raise StartupError(
+            f"This machine has an NVIDIA GPU that cannot be used: {cause} "
+            "To run on the CPU instead, use --device cpu."
+        )
+    if settings.device == "cuda":
+        raise StartupError(
+            f"No CUDA GPU is available to torch {torch.__version__}. "
+            "Check the driver and the torch build, or use --device cpu."
+        )
+    return torch.device("cpu")
+
+
+def _try_the_gpu() -> None:
+    """torch lists a GPU even when its build has no code for it, as CUDA 13 has none for a V100."""
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except RuntimeError as error:
+        raise StartupError(
+            f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]}). "
+            "If the GPU is not full, install a torch that was built for it, or use --device cpu."
+        ) from error
+
+
+def _refuse_if_too_large(settings: Settings, backend: GpuBackend) -> None:
+    """The size of a published checkpoint is known, so it can be refused before its download."""
+    entry = catalog.entry(settings.model)
+    if not entry or Path(settings.model).is_dir():
+        return
+    itemsize = 1 if settings.quantize == "fp8" else backend.dtype.itemsize
+    needed, allowed = entry.weights_gb * itemsize / 2, max(backend.allowed_bytes() / GB, 0)
+    if needed > allowed:
+        raise StartupError(
+            f"The weights of {entry.hub_name} take {needed:.1f} GB on the GPU, and there is room "
+            f"for {allowed:.1f} GB. `motet models` lists the memory that each model needs."
+        )
