@@ -1,45 +1,58 @@
-"""Request bodies, held to their limits while they are read."""
+"""Request bodies, which are held to their limits while they are read."""
 
 import re
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import pydantic_core
-from starlette.exceptions import HTTPException
-from starlette.formparsers import MultiPartParser
+from starlette.formparsers import FormParser, MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.types import Message, Receive, Scope
+from starlette.types import Receive, Scope
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
 from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MAX_FORM_FIELDS = 100
 
 
-MultiPartParser.spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
+class _InMemoryParser(MultiPartParser):
+    spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
-    receive = _within_limits(scope, receive)
-    pieces = []
-    while True:
-        message = await receive()
-        pieces.append(message["body"])
-        if not message["more_body"]:
-            return b"".join(pieces)
+    body = bytearray()
+    async for piece in _read_pieces(scope, receive):
+        body += piece
+    return bytes(body)
 
 
 async def read_form(request: Request) -> dict[str, str | bytes]:
-    """The text fields and the one file of a form. Empty ones count as not given."""
-    if "form" not in request.headers.get("content-type", "").lower():
-        raise RequestError("invalid_value", "The body must be multipart/form-data.")
-    limited = Request(request.scope, _within_limits(request.scope, request.receive))
+    """Read the text fields and the one file of a form. Empty fields count as not given."""
+    pieces = _read_pieces(request.scope, request.receive)
+    parser: MultiPartParser | FormParser
+    match request.headers.get("content-type", "").partition(";")[0].strip().lower():
+        case "multipart/form-data":
+            parser = _InMemoryParser(
+                request.headers, pieces, max_files=1, max_fields=_MAX_FORM_FIELDS
+            )
+        case "application/x-www-form-urlencoded":
+            parser = FormParser(request.headers, pieces, max_fields=_MAX_FORM_FIELDS)
+        case _:
+            raise RequestError("invalid_value", "The body must be multipart/form-data.")
     try:
-        async with limited.form(max_files=1, max_fields=100) as form:
-            fields = {k: v if isinstance(v, str) else await v.read() for k, v in form.items()}
-    except HTTPException as error:
-        raise RequestError("invalid_value", f"The form cannot be read: {error.detail}") from None
-    return {name: value for name, value in fields.items() if value != ""}
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise RequestError("invalid_value", f"The form cannot be read: {error.message}") from None
+    try:
+        return {
+            name: value if isinstance(value, str) else await value.read()
+            for name, value in form.items()
+            if value != ""
+        }
+    finally:
+        await form.close()
 
 
 def parse_json(body: bytes | str) -> dict[str, Any]:
@@ -54,20 +67,22 @@ def parse_json(body: bytes | str) -> dict[str, Any]:
     return fields
 
 
-def _within_limits(scope: Scope, receive: Receive) -> Receive:
+async def _read_pieces(scope: Scope, receive: Receive) -> AsyncGenerator[bytes, None]:
+    """Yield the body as it arrives, and then an empty piece, which Starlette's parsers expect."""
     _check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
-    size = 0
-
-    async def limited() -> Message:
-        nonlocal size
+    connection = connection_of(scope)
+    size, more = 0, True
+    while more:
         message = await receive()
         if message["type"] == "http.disconnect":
-            await connection_of(scope).drop()
-        size += len(message["body"])
+            await connection.drop()
+        connection.check_input()
+        size, more = size + len(message["body"]), message["more_body"]
         _check_size(size)
-        return message
-
-    return limited
+        if message["body"]:
+            yield message["body"]
+    connection.accept_input()
+    yield b""
 
 
 def _check_size(size: int) -> None:
@@ -76,7 +91,7 @@ def _check_size(size: int) -> None:
 
 
 def _check_values(data: bytes) -> None:
-    """Megabytes of `[{},{},...]` would take seconds of the event loop, and gigabytes, to decode."""
+    """Refuse megabytes of `[{},{},...]`, which would take seconds and gigabytes to decode."""
 
     def crowded(text: bytes) -> bool:
         return sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES

@@ -1,110 +1,196 @@
-"""What ASGI cannot say of a connection: it has gone, its client has stalled, break it off."""
+"""What ASGI cannot say about a client's connection: it is gone, it has stalled, it holds memory.
+
+`uvicorn_patches.py` reports the connection's events. The application finds the connection with
+`connection_of`.
+"""
 
 import asyncio
-from typing import NoReturn, cast
+import contextlib
+import enum
+import fcntl
+import sys
+import termios
+from collections.abc import Callable
+from typing import NoReturn
 
-from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from motet.server.limits import MAX_HEAD_BYTES, STALL_SECONDS
+from motet.errors import RequestError
+from motet.server import limits
+from motet.server.capacity import Capacity
 
-_CHECKS = 6
-"""Looks for progress within `STALL_SECONDS`. One timer a connection, none a write."""
+NO_ROOM_FOR_INPUT = "The server holds too many large requests. Try again shortly."
 
-
-class _HeadWithBody:
-    """A response's transport, on which the head and the first of the body are one write."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head = b""
-        self.close, self.is_closing = transport.close, transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.write(self._head + data)
-            self.write = self._transport.write  # type: ignore[method-assign]
-        elif data.startswith(b"HTTP/1.1 100 "):
-            self._transport.write(data)
-        else:
-            self._head = data
+_CHECKS_PER_STALL = 6
+"""How often progress is checked within `STALL_SECONDS`. A timer for each write would cost more."""
+_MESSAGE_OVERHEAD_BYTES = 256
 
 
-class Connection(HttpToolsProtocol):
-    """Cancels the request's task when the client leaves, whatever that task is waiting for."""
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    """There is no request, or only a part of its head."""
+    RECEIVING = enum.auto()
+    """A request's body is on its way."""
+    SERVING = enum.auto()
+    """A whole request is being answered, or the connection is a WebSocket."""
 
-    task: "asyncio.Task[object] | None" = None
-    lost = False
-    congested = False
-    """The reader is behind, and a write will wait for it."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app_state = {"connection": self}  # copied into each request's scope
-        self._unsent = self._stalls = self._head_bytes = 0
-        self._heard = False
-        self._watch()
+class Connection:
+    """One TCP connection, through all of its requests and an upgrade to a WebSocket."""
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.lost = True
-        self.app_state = {}
-        self.scope = self.cycle = None  # type: ignore[assignment]  # both lead back here
-        self._timer.cancel()
-        if self.task:
-            self.task.cancel()
-
-    def data_received(self, data: bytes) -> None:
-        self._heard = True
-        self._head_bytes += len(data)  # the parser would gather headers without end
-        super().data_received(data)
-        if self._head_bytes > MAX_HEAD_BYTES:
-            self.transport.abort()
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        if self.cycle and self.scope["method"] == "POST":
-            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
-        if not self.pipeline:  # a large body leaves reading paused, which would hide a disconnect
-            self.flow.resume_reading()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self.congested = True
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
+    def __init__(self, transport: asyncio.Transport, capacity: Capacity) -> None:
         self.congested = False
-        self._unsent = 0
+        """Whether the reader is behind, so that a write will wait for it."""
+        self.input_accepted = False
+        self.input_refused = False
+        self.discard_input: Callable[[], None] | None = None
+        """Set by the protocol. It frees the input that `Capacity` has refused."""
+        self._transport = transport
+        self._capacity = capacity
+        self._loop = asyncio.get_running_loop()
+        self._task: asyncio.Task[object] | None = None
+        self._abandoned = False
+        self._input_bytes = 0
+        self._phase = Phase.IDLE
+        self._seconds_without_sending = self._seconds_without_reading = 0.0
+        self._unsent_bytes = 0
+        self._schedule_check()
+
+    # For the application
+
+    async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run `app`, and cancel it when the client leaves, whatever it is waiting for."""
+        task = self._task = asyncio.current_task()
+        try:
+            if not self._abandoned:
+                await app(scope, receive, send)
+        except asyncio.CancelledError:
+            if not self._abandoned:
+                raise
+        finally:
+            if self._task is task:  # the next request may have begun
+                self._task = None
 
     async def drop(self) -> NoReturn:
-        """Send what has been written, then close without ending the response: clients raise."""
-        self.transport.close()
-        while not self.lost:  # which cancels this task
-            await self.loop.create_future()
+        """Send what has been written, then close without ending the response, so clients raise."""
+        self._transport.close()
+        while not self._abandoned:  # `abandon` cancels this task
+            await self._loop.create_future()
         raise asyncio.CancelledError
 
-    def _watch(self) -> None:
-        # It outlives an upgrade to a WebSocket, whose close would wait for a stalled reader too.
-        unsent = self.transport.get_write_buffer_size()
-        unread = self.cycle and self.cycle.more_body and not self.cycle.response_complete
-        stalled = unsent == self._unsent if unsent else unread and not self._heard
-        self._stalls = self._stalls + 1 if stalled else 0
-        self._unsent, self._heard = unsent, False
-        if self._stalls == _CHECKS:
-            self.transport.abort()
-        elif unsent or not self.transport.is_closing():
-            self._timer = self.loop.call_later(STALL_SECONDS / _CHECKS, self._watch)
+    def hold_input(self, size: int) -> None:
+        """Count `size` more bytes of memory against the limits, or fewer if it is negative."""
+        if not self.input_refused and not self._abandoned:
+            self.input_accepted = False
+            self._input_bytes += size
+            self._capacity.set_input(self, self._input_bytes)
+
+    def check_input(self) -> None:
+        if self.input_refused:
+            raise RequestError("overloaded", NO_ROOM_FOR_INPUT)
+
+    def accept_input(self) -> None:
+        """Keep what is held from being refused. It counts until it is released."""
+        self.check_input()
+        self.input_accepted = True
+
+    def release_input(self) -> None:
+        """Stop counting the input. Without this call it counts until the response has ended."""
+        self._input_bytes = 0
+        self._capacity.set_input(self, 0)
+
+    # For `Capacity`
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._phase is not Phase.SERVING and not self._transport.get_write_buffer_size()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def refuse_input(self) -> None:
+        self.input_refused = True
+        if self.discard_input:
+            self.discard_input()
+
+    # For the protocol
+
+    def enter(self, phase: Phase) -> None:
+        self._phase = phase
+        self._seconds_without_sending = 0.0
+        self._capacity.renew(self)
+        if phase is Phase.IDLE:
+            self.input_refused = False
+            self.release_input()
+
+    def body_arrived(self, size: int) -> None:
+        self._seconds_without_sending = 0.0
+        self.hold_input(size)
+
+    def set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        if not congested:
+            self._seconds_without_reading = 0.0
+
+    def abandon(self) -> None:
+        """Cancel the application's work, because nobody will get its result."""
+        if self._task and not self._abandoned:
+            self._task.cancel()
+        self._abandoned = True
+
+    def closed(self) -> None:
+        self.abandon()
+        self.discard_input = None  # a reference cycle would be left to the garbage collector
+        self._timer.cancel()
+        self._capacity.remove(self)
+
+    # Stalls
+
+    def _schedule_check(self) -> None:
+        seconds = min(limits.STALL_SECONDS, limits.IDLE_SECONDS) / _CHECKS_PER_STALL
+        self._timer = self._loop.call_later(seconds, self._check_progress, seconds)
+
+    def _check_progress(self, seconds: float) -> None:
+        """Add up the timer's intervals, so that a pause of the server is not blamed on clients."""
+        unsent = self._count_unsent_bytes()
+        # Only a fall is progress. The count also rises, by a ping, while nothing is read.
+        if not self._unsent_bytes or unsent < self._unsent_bytes:
+            self._seconds_without_reading = 0.0
+        self._unsent_bytes = unsent
+        if self._has_stalled():
+            self.abort()
+            return
+        self._seconds_without_reading += seconds
+        self._seconds_without_sending += seconds
+        self._schedule_check()
+
+    def _has_stalled(self) -> bool:
+        if self._unsent_bytes:
+            return self._seconds_without_reading >= limits.STALL_SECONDS
+        if self._phase is Phase.RECEIVING:
+            return self._seconds_without_sending >= limits.STALL_SECONDS
+        # The bytes of a head do not count as sending, so one cannot be dripped for ever.
+        return self._phase is Phase.IDLE and self._seconds_without_sending >= limits.IDLE_SECONDS
+
+    def _count_unsent_bytes(self) -> int:
+        """Count the bytes that wait for the reader, or return 0 if the kernel has taken them all.
+
+        The kernel takes from our buffer in large steps, so its own queue shows progress sooner.
+        """
+        unsent = self._transport.get_write_buffer_size()
+        if unsent:
+            with contextlib.suppress(OSError):  # only Linux tells
+                socket = self._transport.get_extra_info("socket")
+                queued = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
+                unsent += int.from_bytes(queued, sys.byteorder)
+        return unsent
 
 
 def connection_of(scope: Scope) -> Connection:
     connection: Connection = scope["state"]["connection"]
     return connection
+
+
+def message_size(message: Message) -> int:
+    """Return about how much memory a WebSocket's ASGI message takes."""
+    return _MESSAGE_OVERHEAD_BYTES + sys.getsizeof(message.get("text") or message.get("bytes"))

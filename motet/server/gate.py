@@ -1,6 +1,5 @@
 """The gate that every request passes first. It gives an id, checks access and answers CORS."""
 
-import asyncio
 import random
 import re
 from collections.abc import Awaitable
@@ -9,8 +8,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from motet.errors import RequestError
+from motet.server import limits
 from motet.server.access import Access, Headers
-from motet.server.connection import connection_of
 from motet.server.protocol import Protocols
 from motet.server.state import ServerState
 
@@ -39,6 +38,7 @@ class Gate:
         self._server = server
         self._access = access
         self._protocols = protocols
+        self._open_sockets = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: Headers = dict(scope["headers"])
@@ -64,34 +64,29 @@ class Gate:
             else:
                 scope["state"]["trusted"] = self._access.check_key(scope, headers)
             if scope["type"] == "websocket":
-                self._server.check_open()
+                self._check_room_for_socket()
         except RequestError as error:
             if transport := self._protocols.transport_of(scope):
                 self._server.track(transport, request_id).fail(error)
             await self._protocols.error_response(scope, error)(scope, receive, send_with_headers)
             return
         if scope["type"] == "http":
-            await _while_connected(app, scope, receive, send_with_headers)
-        else:
+            await app(scope, receive, send_with_headers)
+            return
+        self._open_sockets += 1
+        try:
             with self._server.socket():
                 await app(scope, receive, send_with_headers)
+        finally:
+            self._open_sockets -= 1
+
+    def _check_room_for_socket(self) -> None:
+        self._server.check_open()
+        if self._open_sockets >= limits.MAX_SOCKETS:
+            raise RequestError("overloaded", "The server has too many sockets. Try again shortly.")
 
 
 def _request_id(headers: Headers) -> str:
     """Take the caller's id if it is safe in a header and a log line, or else make one."""
     given = headers.get(b"x-request-id", b"")
     return given.decode() if _REQUEST_ID.fullmatch(given) else f"req_{random.getrandbits(96):024x}"
-
-
-async def _while_connected(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    connection = connection_of(scope)
-    task = connection.task = asyncio.current_task()
-    try:
-        if not connection.lost:
-            await app(scope, receive, send)
-    except asyncio.CancelledError:
-        if not connection.lost:
-            raise
-    finally:
-        if connection.task is task:
-            connection.task = None

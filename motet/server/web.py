@@ -1,15 +1,17 @@
 """The web server that runs the application: uvicorn, with motet's settings."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from motet.server.connection import Connection
-from motet.server.limits import MAX_BODY_BYTES
+from motet.server import limits
+from motet.server.capacity import Capacity
 from motet.server.listener import BACKLOG
-from motet.server.sockets.connection import SocketConnection
+from motet.server.uvicorn_patches import HttpProtocol, SocketProtocol
 
 PARTING_SECONDS = 1
 """How long streams and sockets get to tell their clients that the server is stopping."""
@@ -19,12 +21,14 @@ class WebServer(uvicorn.Server):
     """Serves `app` on the sockets that are passed to `serve`, until `should_exit` is set."""
 
     def __init__(self, app: ASGIApp) -> None:
+        self.capacity = Capacity()
+        http_protocol: Any = functools.partial(HttpProtocol, capacity=self.capacity)
         super().__init__(
             uvicorn.Config(
                 app,
-                http=Connection,
-                ws=SocketConnection,
-                ws_max_size=MAX_BODY_BYTES,
+                http=http_protocol,
+                ws=SocketProtocol,
+                ws_max_size=limits.MAX_BODY_BYTES,
                 ws_ping_timeout=None,  # a pong may wait behind audio; stalls are judged by progress
                 ws_per_message_deflate=False,
                 lifespan="off",
@@ -33,7 +37,7 @@ class WebServer(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 backlog=BACKLOG,
-                timeout_keep_alive=75,  # longer than proxies keep an idle connection
+                timeout_keep_alive=round(limits.IDLE_SECONDS),
                 timeout_graceful_shutdown=PARTING_SECONDS,
             )
         )

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import dataclasses
-import socket
 
 import httpx
 import numpy as np
@@ -86,17 +85,18 @@ def access():
 async def puppet(demo_prompter, access, caplog):
     engine = Puppet(demo_prompter)
     server = WebServer(create_app(engine.service, access))
+    engine.web = server
     with listen("127.0.0.1", 0) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop would
         engine.address = listener.getsockname()
         engine.url, engine.ws_url = (f"{s}://127.0.0.1:{engine.address[1]}" for s in ("http", "ws"))
         serving = asyncio.create_task(server.serve([listener]))
-        async with httpx.AsyncClient(
+        async with httpx.AsyncClient(  # `verify` would load certificates, which is slow
             base_url=engine.url, timeout=PATIENCE, trust_env=False, verify=False
         ) as engine.http:
             yield engine
-        server.should_exit = True
-        await serving
+        await asyncio.sleep(0)  # a test that never waited has not let the server start
+        serving.cancel()  # quicker than `should_exit`, which is polled
+        await server.shutdown([listener])
     assert engine.service.idle and not engine.running, "a closed socket left work behind"
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
 

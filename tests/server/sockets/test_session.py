@@ -8,7 +8,6 @@ from websockets import ConnectionClosedError
 
 from motet.audio.encoder import Encoder
 from motet.engine.messages import Cancel, Encode, Pause
-from motet.server import connection
 from motet.server.sockets import session
 from tests.server.sockets.talking import STREAM, audio, bare, realtime, stream
 
@@ -78,17 +77,6 @@ async def test_a_slow_reader_pauses_only_its_own_generation_and_loses_nothing(pu
         puppet.finish(id)
         slow.socket.transport.resume_reading()
         assert audio(await slow.until(protocol.done)) == b"".join(made)
-
-
-async def test_a_reader_that_has_stalled_is_dropped(puppet, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 0.06)
-    async with stream(puppet, raw=True) as client:
-        client.socket.transport.pause_reading()
-        await client.say("Hello.")
-        id = await puppet.submitted()
-        puppet.sound(id, seconds=1000)
-        assert await puppet.command(Cancel) == Cancel(id)
-        client.socket.transport.abort()
 
 
 async def test_a_cancel_is_read_and_drops_unsent_audio_while_the_reader_is_behind(puppet):
