@@ -160,7 +160,7 @@ class Engine:
         """Encode a mono clip at the model's sample rate, beside the running streams."""
         self._check_ready()
         id = next(self._ids)
-        self._clips[id] = encoded = asyncio.get_running_loop().create_future()
+        encoded = self._clips[id] = asyncio.Future[EncodedClip]()
         self._open_job(Encode(id, samples))
         try:
             return await encoded

@@ -66,7 +66,7 @@ class EngineProcess:
 
     async def close(self) -> None:
         """End the process, and return once its memory is free. It holds nothing worth saving."""
-        self._child.kill()
+        self._kill("" if self.ended else "The engine was closed.")
         self._endpoint.close()
         self._note_lost()
         await self._child.wait()
@@ -92,7 +92,7 @@ class EngineProcess:
         self._kill(f"The engine is stuck: it has made no progress for {STUCK_SECONDS:.0f} s.")
 
     def _kill(self, reason: str) -> None:
-        self._failure = reason
+        self._failure = self._failure or reason
         self._child.kill()
 
     def _note_lost(self) -> None:

@@ -123,6 +123,10 @@ class Audio:
     prebuffer: float = 0.0
     """Seconds of audio to have in hand before playback begins, at the engine's present load."""
 
+    def __reduce__(self) -> tuple[type["Audio"], tuple[int, bytes, float]]:
+        # The engine's thread pickles hundreds in a step, and a dataclass's own way is slow.
+        return Audio, (self.id, self.pcm, self.prebuffer)
+
 
 @dataclass(frozen=True, slots=True)
 class Finished:

@@ -136,12 +136,13 @@ class WorkerHandle:
         self.kill()
 
     def _receive(self, message: m.ToSupervisor) -> None:
+        self._silent_seconds = 0
         match message:
             case m.ConnectionsClosed():
                 self._closed = message.total
                 return
             case m.MetricsSnapshot():
-                self.snapshot, self._silent_seconds = message.snapshot, 0
+                self.snapshot = message.snapshot
                 self._questions.popleft().set_result(None)
             case m.MetricsWanted():
                 self.scrapes += 1

@@ -16,7 +16,7 @@ from motet.server.processes.handle import Stage, WorkerHandle
 
 RESTART_SECONDS = 1.0
 """The wait before another try, when a replacement has died before it could serve."""
-SNAPSHOT_SECONDS = 1.0
+SNAPSHOT_SECONDS = 3.0
 """How long `/metrics` waits for a worker. After that, the worker's last snapshot is used."""
 
 # Each worker would otherwise start a BLAS thread for every core.

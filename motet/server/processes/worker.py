@@ -138,7 +138,7 @@ class Worker:
         self._supervisor.send(m.EngineWanted())
 
     async def _ask_for_metrics(self) -> bytes:
-        self._scrapes.append(scrape := asyncio.get_running_loop().create_future())
+        self._scrapes.append(scrape := asyncio.Future[bytes]())
         self._supervisor.send(m.MetricsWanted())
         return await scrape
 
