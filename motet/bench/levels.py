@@ -1,22 +1,18 @@
-"""Load levels and how they are written: `r10`, `c64:2:8`, `r5@fresh`, `r900+r10`."""
+"""Load levels and how they are written: `r10`, `c64@mp3:2:8`, `r10/c40@file`, `r900+r10`."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal, TypeAlias, cast
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from motet.bench.kinds import Kind, parse_kind
 from motet.errors import MotetError
 
-Clone: TypeAlias = Literal["cached", "fresh"]
-
 _NUMBER = r"\d+(?:\.\d+)?"
-_LEVEL = re.compile(
-    rf"(?:r(?P<rate>{_NUMBER})|c(?P<clients>\d+))"
-    r"(?:@(?P<clone>cached|fresh))?"
-    rf"(?::(?P<warmup>{_NUMBER}):(?P<window>{_NUMBER}))?"
-)
+_LEVEL = re.compile(rf"(?:r(?P<rate>{_NUMBER})|c(?P<clients>\d+))(?P<traits>@[^:]*)?")
+_TIMES = re.compile(rf":(?P<warmup>{_NUMBER}):(?P<window>{_NUMBER})$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +24,7 @@ class Level:
     warmup: float
     """Seconds of load before the window. Requests that arrive in them are not reported."""
     window: float
-    clone: Clone | None = None
+    kind: Kind = field(default_factory=Kind)
 
     @property
     def seconds(self) -> float:
@@ -36,8 +32,7 @@ class Level:
 
     @property
     def name(self) -> str:
-        load = f"r{self.rate:g}" if self.rate else f"c{self.clients}"
-        return f"{load}@{self.clone}" if self.clone else load
+        return (f"r{self.rate:g}" if self.rate else f"c{self.clients}") + self.kind.name
 
     def arrivals(self, rng: np.random.Generator) -> NDArray[np.float64]:
         """Seconds from the start: a Poisson process, given that it makes its expected count.
@@ -49,16 +44,29 @@ class Level:
         return np.sort(np.concatenate([warm, measured]))
 
 
-Chain: TypeAlias = tuple[Level, ...]
-"""Levels that follow each other at once. Only between chains do running streams get to finish."""
+Mix: TypeAlias = tuple[Level, ...]
+"""Levels that run at the same time, with one warm-up and one window. Most mixes have one level."""
+
+Chain: TypeAlias = tuple[Mix, ...]
+"""Mixes that follow each other at once. Only between chains do running streams get to finish."""
 
 
 def parse_levels(text: str, warmup: float = 5.0, window: float = 30.0) -> list[Chain]:
     """Read chains separated by commas. `warmup` and `window` serve levels that give none."""
     return [
-        tuple(_parse_level(level.strip(), warmup, window) for level in chain.split("+"))
+        tuple(_parse_mix(mix.strip(), warmup, window) for mix in chain.split("+"))
         for chain in text.split(",")
     ]
+
+
+def chain_name(chain: Chain) -> str:
+    return "+".join("/".join(level.name for level in mix) for mix in chain)
+
+
+def _parse_mix(text: str, warmup: float, window: float) -> Mix:
+    if times := _TIMES.search(text):
+        text, warmup, window = text[: times.start()], float(times["warmup"]), float(times["window"])
+    return tuple(_parse_level(level.strip(), warmup, window) for level in text.split("/"))
 
 
 def _parse_level(text: str, warmup: float, window: float) -> Level:
@@ -66,15 +74,10 @@ def _parse_level(text: str, warmup: float, window: float) -> Level:
     if match is None:
         raise MotetError(
             f"{text!r} is not a load level. Write r10 for 10 requests a second or c64 for 64 "
-            "clients, then @cached or @fresh to clone, then :WARMUP:WINDOW in seconds."
+            "clients, then any traits, such as @mp3. Levels that run together are joined by /, "
+            "and :WARMUP:WINDOW in seconds comes last."
         )
-    level = Level(
-        rate=float(match["rate"] or 0),
-        clients=int(match["clients"] or 0),
-        warmup=float(match["warmup"] or warmup),
-        window=float(match["window"] or window),
-        clone=cast(Clone | None, match["clone"]),
-    )
-    if round(level.rate * level.window) == 0 and level.clients * level.window == 0:
+    rate, clients = float(match["rate"] or 0), int(match["clients"] or 0)
+    if round(rate * window) == 0 and clients * window == 0:
         raise MotetError(f"The level {text!r} would send no request inside its window.")
-    return level
+    return Level(rate, clients, warmup, window, parse_kind(match["traits"] or ""))

@@ -1,18 +1,11 @@
 """Hears one response as a player with no buffer would. It is told the time and reads no clock."""
 
-import io
-import re
-import wave
-from collections.abc import Mapping
+import binascii
 from dataclasses import dataclass
 
-import numpy as np
+from motet.bench.meters import AUDIBLE_DBFS, METERS, Meter, PcmMeter, WrongFormatError
 
-AUDIBLE_DBFS = -45.0
-_AUDIBLE_POWER = (32768 * 10 ** (AUDIBLE_DBFS / 20)) ** 2
-_BLOCKS_A_SECOND = 100  # Sound is two loud windows of two blocks each, one block apart.
-_LONGEST_HEADER = 65_536
-_NOT_PCM = re.compile(r"text/|json|mpeg|mp3|ogg|opus|aac|flac|pcm[ua]")
+REFUSED = "503"
 
 
 @dataclass(slots=True)
@@ -22,66 +15,68 @@ class Outcome:
     due: float
     sent: float = 0.0
     first_byte: float | None = None
-    """Of samples: a container's header does not count."""
+    """When the first sample arrived. A container's header does not count."""
     first_audio: float | None = None
-    """When the first audible sample is played."""
+    """When the first audible sample was played."""
     ended: float = 0.0
     failure: str | None = None
-    """An HTTP status, or one of `connect`, `broken`, `timeout`, `not_pcm` and `silent`."""
+    """An HTTP status, a socket's error code, or a word such as `connect`, `broken` or `silent`."""
     detail: str = ""
+    cut: bool = False
+    """The load ended first, and the client hung up."""
+    forced_seconds: float | None = None
+    """The length of audio that the request asked for."""
     audio_seconds: float = 0.0
     audio_in_window: float = 0.0
     longest_gap: float = 0.0
     """Any value above zero is an underrun."""
+    first_gap_at: float | None = None
+    """How many seconds of audio had been played before the first gap."""
 
 
 class Listener:
+    """`format` is the one that was asked for, and `rate` is assumed until the server states one."""
+
+    _meter: Meter
+
     def __init__(
-        self, due: float, window: tuple[float, float], discard: float, sample_rate: int
+        self, due: float, window: tuple[float, float], discard: float, format: str, rate: int
     ) -> None:
         self.outcome = Outcome(due)
+        self.format = format
         self._window = window
         self._discard = discard
-        self._rate = sample_rate
-        self._channels = 1
-        self._opening: bytes | None = b""  # Held until it is known where the samples start.
-        self._bytes_to_discard = 0
+        self._rate = rate
         self._runs_dry: float | None = None
-        self._unjudged = b""  # Samples that may yet turn out to begin the first sound.
+        self.on_start()
 
-    def on_head(self, status: int, headers: Mapping[str, str]) -> None:
-        """`headers` has its names in lower case."""
-        content_type = headers.get("content-type", "")
-        if status != 200:
-            self.fail(str(status))
-        elif _NOT_PCM.search(content_type):
-            self.fail("not_pcm", content_type)
-        stated = (
-            f"rate={headers.get('x-sample-rate')} channels={headers.get('x-channels')} "
-            f"{content_type}"
-        )
-        if rate := re.search(r"rate=([1-9]\d{3,})", stated):
-            self._rate = int(rate[1])
-        if channels := re.search(r"channels=([1-9])", stated):
-            self._channels = int(channels[1])
+    def on_start(self, rate: int | None = None, channels: int = 1) -> None:
+        """An audio stream begins. The stream socket sends one for each sentence."""
+        discard = 0.0 if self.outcome.audio_seconds else self._discard
+        self._meter = METERS[self.format](discard, rate or self._rate, channels)
+        self._played = 0.0  # seconds of this meter's audio
 
-    def on_body(self, data: bytes, now: float) -> None:
-        outcome = self.outcome
-        if outcome.failure:
-            if outcome.failure.isdigit() and not outcome.detail:
-                outcome.detail = data[:300].decode(errors="replace")
+    def on_audio(self, data: bytes, now: float) -> None:
+        if self.outcome.failure:
             return
-        if self._opening is not None:
-            data = self._past_header(self._opening + data)
-        if data and outcome.first_byte is None:
-            outcome.first_byte = now - outcome.due
-            self._bytes_to_discard = round(self._discard * self._rate) * 2 * self._channels
-        if self._bytes_to_discard:
-            dropped = min(self._bytes_to_discard, len(data))
-            self._bytes_to_discard -= dropped
-            data = data[dropped:]
-        if data:
-            self._play(data, now)
+        try:
+            self._meter.feed(data)
+        except WrongFormatError as error:
+            self.fail(f"not_{self.format}", str(error))
+        else:
+            self._play(now)
+
+    def on_base64(self, text: str, now: float) -> None:
+        if isinstance(self._meter, PcmMeter) and self._meter.onset is not None:
+            self._meter.count(len(text) * 3 // 4 - text.count("=", -2))  # saves decoding it
+            self._play(now)
+        else:
+            self.on_audio(binascii.a2b_base64(text), now)
+
+    def on_error(self, code: str, detail: str) -> None:
+        """The server reported an error inside the stream or socket."""
+        refused = code in ("overloaded", REFUSED) and self.outcome.first_byte is None
+        self.fail(REFUSED if refused else "broken" if code == REFUSED else code, detail)
 
     def on_end(self, now: float) -> Outcome:
         self.outcome.ended = now - self.outcome.due
@@ -89,51 +84,35 @@ class Listener:
             self.fail("silent", f"nothing reached {AUDIBLE_DBFS:g} dBFS")
         return self.outcome
 
+    def on_cut(self, now: float) -> None:
+        """The client hangs up. A player that is waiting for more audio has had an underrun."""
+        self.outcome.ended, self.outcome.cut = now - self.outcome.due, True
+        self._note_gap(now)
+
     def fail(self, failure: str, detail: str = "") -> None:
         if self.outcome.failure is None:
             self.outcome.failure, self.outcome.detail = failure, detail
 
-    def _past_header(self, opening: bytes) -> bytes:
-        self._opening = opening
-        if not b"RIFF".startswith(opening[:4]):
-            self._opening = None
-            return opening
-        file = io.BytesIO(b"RIFF\xff\xff\xff\xff" + opening[8:])  # A stream's size means nothing.
-        try:
-            with wave.open(file) as header:
-                self._channels, width, self._rate = header.getparams()[:3]
-        except (EOFError, wave.Error) as error:
-            if len(opening) > _LONGEST_HEADER:
-                self.fail("not_pcm", str(error))
-            return b""
-        if width != 2:
-            self.fail("not_pcm", f"{8 * width}-bit WAV")
-            return b""
-        self._opening = None
-        return opening[file.tell() :]
-
-    def _play(self, pcm: bytes, now: float) -> None:
-        outcome = self.outcome
-        seconds = len(pcm) / (2 * self._channels * self._rate)
+    def _play(self, now: float) -> None:
+        """Give the player the audio that the meter has counted since the last call."""
+        outcome, meter = self.outcome, self._meter
+        if outcome.first_byte is None and meter.samples:
+            outcome.first_byte = now - outcome.due
+        total = meter.seconds
+        seconds, self._played = total - self._played, total
+        if seconds <= 0:
+            return
+        self._note_gap(now)
+        self._runs_dry = max(now, self._runs_dry or now) + seconds
         outcome.audio_seconds += seconds
         if self._window[0] <= now < self._window[1]:
             outcome.audio_in_window += seconds
-        runs_dry = now if self._runs_dry is None else self._runs_dry
-        outcome.longest_gap = max(outcome.longest_gap, now - runs_dry)
-        self._runs_dry = max(now, runs_dry) + seconds
-        if outcome.first_audio is None and (sounding := self._sounding(pcm)) is not None:
-            outcome.first_audio = self._runs_dry - sounding - outcome.due
+        if outcome.first_audio is None and meter.onset is not None:
+            outcome.first_audio = self._runs_dry - (total - meter.onset) - outcome.due
 
-    def _sounding(self, pcm: bytes) -> float | None:
-        """The seconds from the first sound to the end of `pcm`, if there has been one."""
-        pcm = self._unjudged + pcm
-        block = self._rate // _BLOCKS_A_SECOND * self._channels
-        blocks = len(pcm) // (2 * block)
-        samples = np.frombuffer(pcm, "<i2", blocks * block).astype(np.float32)
-        power = np.square(samples).reshape(blocks, block).mean(axis=1)
-        loud = (power[:-1] + power[1:]) / 2 >= _AUDIBLE_POWER
-        (onsets,) = np.nonzero(loud[:-1] & loud[1:])
-        if len(onsets) == 0:
-            self._unjudged = pcm[max(blocks - 2, 0) * 2 * block :]
-            return None
-        return (len(pcm) / 2 - int(onsets[0]) * block) / (self._channels * self._rate)
+    def _note_gap(self, now: float) -> None:
+        outcome = self.outcome
+        if self._runs_dry is not None and now > self._runs_dry:
+            outcome.longest_gap = max(outcome.longest_gap, now - self._runs_dry)
+            if outcome.first_gap_at is None:
+                outcome.first_gap_at = outcome.audio_seconds

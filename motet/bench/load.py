@@ -9,26 +9,30 @@ import multiprocessing
 import os
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.synchronize import Barrier
 from typing import Self
 
 import numpy as np
 import uvloop
 
-from motet.bench.client import Client, Target
-from motet.bench.levels import Chain, Level
-from motet.bench.listener import Listener, Outcome
+from motet.bench.client.pool import Client
+from motet.bench.kinds import Kind
+from motet.bench.levels import Chain, Level, Mix
+from motet.bench.listener import REFUSED, Listener, Outcome
 from motet.bench.summary import Summary, summarize
+from motet.bench.target import Target
 from motet.bench.texts import TimedText, lines
-from motet.bench.workload import Workload, recording
+from motet.bench.usage import ServerReading, Usage
+from motet.bench.workload import Request, Workload, recording
 from motet.errors import MotetError
 
 _HEAD_START = 0.05  # Seconds for every process to get its orders.
-_PAUSE_AFTER_FAILURE = 0.1  # Or a refused client of a closed loop would spin.
+_PAUSE_AFTER_FAILURE = 0.1  # Seconds. Without it, a refused client of a closed loop would spin.
 _RATE_A_PROCESS = 5  # Requests a second.
+_HIGHEST_EXACT_RATE = 100  # Requests a second. Above this, exact arrivals cost too much CPU time.
 _OPEN_FILES = 65_536
 
 
@@ -46,13 +50,29 @@ class Load:
     processes: int = 1
     timeout: float = 60.0
     seed: int = 0
+    drain: float | None = None
+    """How many seconds streams may run on after a chain has ended. With None, they finish."""
 
     def shares(self, level: Level) -> int:
         """The processes that take part. With rare requests each, they would keep no connection."""
         return min(self.processes, level.clients or math.ceil(level.rate / _RATE_A_PROCESS))
 
-    def listener(self, due: float, window: tuple[float, float]) -> Listener:
-        return Listener(due, window, self.workload.discard, self.workload.sample_rate)
+    def listener(self, request: Request, due: float, window: tuple[float, float]) -> Listener:
+        discard = self.workload.discard / request.fields.get("speed", 1)
+        usual_rate = 8000 if request.format in ("mulaw", "alaw") else self.workload.sample_rate
+        rate = request.fields.get("sample_rate", usual_rate)
+        listener = Listener(due, window, discard, request.format, rate)
+        listener.outcome.forced_seconds = request.forced_seconds
+        return listener
+
+
+@dataclass(frozen=True, slots=True)
+class _Share:
+    """What one process saw of one mix."""
+
+    outcomes: list[list[Outcome]]
+    """One list for each level."""
+    cores: float
 
 
 class LoadGenerator:
@@ -71,32 +91,61 @@ class LoadGenerator:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def check(self, level: Level) -> None:
-        """Send one request, so that a wrong address or field is said before time is spent."""
-        outcome = uvloop.run(_one_request(self._load, level))
-        if outcome.failure:
-            target = self._load.target
-            raise MotetError(
-                f"A trial request to {target.host}:{target.port} failed "
-                f"({outcome.failure}): {outcome.detail}"
-            )
+    def check(self, *chains: Chain) -> None:
+        """Send one short request of each kind, so that a mistake shows before time is spent."""
+        kinds = {level.kind.name: level.kind for chain in chains for mix in chain for level in mix}
+        for kind in kinds.values():
+            outcome = uvloop.run(_trial(self._load, kind))
+            if outcome.failure not in (None, REFUSED):
+                target = self._load.target
+                raise MotetError(
+                    f"A trial request{kind.name and ' '}{kind.name} to {target.host}:{target.port} "
+                    f"failed ({outcome.failure}): {outcome.detail}"
+                )
 
-    def run(self, chain: Chain, on_progress: Callable[[float], None]) -> list[Summary]:
-        """Returns when the last stream has ended. `on_progress` is told the seconds gone."""
+    def run(
+        self, chain: Chain, on_progress: Callable[[float], None], server_pid: int | None = None
+    ) -> list[Summary]:
+        """Return a summary for each level. `on_progress` is told how many seconds have passed."""
         wait(self._ready)
         start = time.monotonic() + _HEAD_START
-        starts = list(itertools.accumulate((level.seconds for level in chain[:-1]), initial=start))
-        shares = [
-            self._pool.submit(_run_share, self._load, chain, starts, share)
-            for share in range(self._load.processes)
+        starts = list(itertools.accumulate((mix[0].seconds for mix in chain[:-1]), initial=start))
+        futures = [
+            self._pool.submit(_run_process, self._load, chain, starts, process)
+            for process in range(self._load.processes)
         ]
-        while wait(shares, timeout=0.25).not_done:
-            on_progress(time.monotonic() - start)
-        by_level = zip(*(share.result() for share in shares), strict=True)
-        return [
-            summarize(level, began, list(itertools.chain(*outcomes)))
-            for level, began, outcomes in zip(chain, starts, by_level, strict=True)
+
+        def read_server_at(moment: float, mix: Mix) -> ServerReading:
+            while (left := moment - time.monotonic()) > 0:
+                on_progress(time.monotonic() - start)
+                time.sleep(min(left, 0.25))
+            # A client sees nothing of a file until all of it is made, so the server is asked.
+            has_files = not all(level.kind.has_listener for level in mix)
+            return ServerReading.take(server_pid, self._load.target if has_files else None)
+
+        readings = [
+            [read_server_at(edge, mix) for edge in _window(mix[0], began)]
+            for mix, began in zip(chain, starts, strict=True)
         ]
+        shares_by_mix = zip(*(future.result() for future in futures), strict=True)
+        summaries = []
+        for mix, began, shares, edges in zip(chain, starts, shares_by_mix, readings, strict=True):
+            usage = self._usage(shares, *edges)
+            for index, level in enumerate(mix):
+                outcomes = [each for share in shares for each in share.outcomes[index]]
+                summaries.append(summarize(level, began, outcomes, usage))
+        return summaries
+
+    def _usage(
+        self, shares: tuple[_Share, ...], before: ServerReading, after: ServerReading
+    ) -> Usage:
+        frames, frame_rate = after.frames_a_second_since(before), self._load.workload.frame_rate
+        generated = frames / frame_rate if frames is not None and frame_rate else None
+        return Usage([share.cores for share in shares], after.cores_since(before), generated)
+
+
+def _window(level: Level, start: float) -> tuple[float, float]:
+    return start + level.warmup, start + level.seconds
 
 
 def _get_ready(barrier: Barrier) -> None:
@@ -108,57 +157,90 @@ def _get_ready(barrier: Barrier) -> None:
     barrier.wait()
 
 
-async def _one_request(load: Load, level: Level) -> Outcome:
+async def _trial(load: Load, kind: Kind) -> Outcome:
+    shortest = min(lines(), key=lambda line: line.seconds)
+    kind = replace(kind, sentences=1, characters=None, words_per_second=None)
+    request = load.workload.request(kind, iter([shortest]))
     with contextlib.closing(Client(load.target, load.timeout)) as client:
-        body = load.workload.body(min(lines(), key=lambda line: line.seconds), level.clone)
-        return await client.post(body, load.listener(time.monotonic(), (0, 0)))
+        return await client.speak(request, load.listener(request, time.monotonic(), (0, 0)))
 
 
-def _run_share(load: Load, chain: Chain, starts: list[float], share: int) -> list[list[Outcome]]:
-    async def run() -> list[list[Outcome]]:
+def _run_process(load: Load, chain: Chain, starts: list[float], process: int) -> list[_Share]:
+    """Apply one process's share of a chain."""
+    cut_at = None if load.drain is None else starts[-1] + chain[-1][0].seconds + load.drain
+
+    async def run_mix(client: Client, mix: Mix, start: float) -> _Share:
+        senders = [
+            _Sender(load, client, level, start, process, np.random.default_rng([load.seed, index]))
+            for index, level in enumerate(mix)
+        ]
+        cores = asyncio.create_task(_own_cores(*_window(mix[0], start)))
+        await asyncio.gather(*(sender.run(cut_at) for sender in senders))
+        return _Share([sender.outcomes for sender in senders], await cores)
+
+    async def run_chain() -> list[_Share]:
         with contextlib.closing(Client(load.target, load.timeout)) as client:
-            levels = zip(chain, starts, strict=True)
-            return await asyncio.gather(*(_apply(load, client, *each, share) for each in levels))
+            mixes = zip(chain, starts, strict=True)
+            return await asyncio.gather(*(run_mix(client, mix, start) for mix, start in mixes))
 
-    return uvloop.run(run())
+    return uvloop.run(run_chain())
 
 
-async def _apply(
-    load: Load, client: Client, level: Level, start: float, share: int
-) -> list[Outcome]:
-    """Send this process's share of a level: every n-th arrival, or every n-th client."""
-    shares = load.shares(level)
-    if share >= shares:
-        return []
-    window = (start + level.warmup, start + level.seconds)
-    mine = slice(share, None, shares)
-    rng = np.random.default_rng(load.seed)
-    script = itertools.cycle([lines()[index] for index in rng.permutation(len(lines()))[mine]])
-    arrivals: list[float] = (start + level.arrivals(rng))[mine].tolist()
-    outcomes: list[Outcome] = []
+async def _own_cores(start: float, end: float) -> float:
+    await _sleep_until(start)
+    began, cpu_seconds = time.monotonic(), time.process_time()
+    await _sleep_until(end)
+    return round((time.process_time() - cpu_seconds) / (time.monotonic() - began), 2)
 
-    async def speak(line: TimedText, due: float) -> Outcome:
-        body = load.workload.body(line, level.clone)
-        outcome = await client.post(body, load.listener(due, window))
-        outcomes.append(outcome)
-        return outcome
 
-    async def speak_back_to_back() -> None:
-        while (now := time.monotonic()) < window[1]:
-            if (await speak(next(script), now)).failure:
+class _Sender:
+    """Sends one process's share of a level: every n-th arrival, or every n-th client."""
+
+    def __init__(
+        self,
+        load: Load,
+        client: Client,
+        level: Level,
+        start: float,
+        process: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self.outcomes: list[Outcome] = []
+        self._load, self._client, self._level, self._start = load, client, level, start
+        self._window = _window(level, start)
+        shares = load.shares(level)
+        mine = slice(process, None, shares) if process < shares else slice(0)
+        order = rng.permutation(len(lines()))[mine]
+        self._script: Iterator[TimedText] = itertools.cycle([lines()[index] for index in order])
+        self._arrivals: list[float] = (start + level.arrivals(rng))[mine].tolist()
+        self._clients = len(range(level.clients)[mine])
+
+    async def run(self, cut_at: float | None) -> None:
+        """Return when every stream has ended, or at `cut_at`."""
+        seconds = None if cut_at is None else cut_at - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
+                await _sleep_until(self._start)
+                for _ in range(self._clients):
+                    tasks.create_task(self._speak_back_to_back())
+                for due in self._arrivals:
+                    await _sleep_until(due, exactly=self._level.rate <= _HIGHEST_EXACT_RATE)
+                    tasks.create_task(self._speak(due))
+
+    async def _speak_back_to_back(self) -> None:
+        while (now := time.monotonic()) < self._window[1]:
+            if (await self._speak(now)).failure:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
-    await _sleep_until(start)
-    async with asyncio.TaskGroup() as tasks:
-        for _ in range(level.clients)[mine]:
-            tasks.create_task(speak_back_to_back())
-        for due in arrivals:
-            await _sleep_until(due)
-            tasks.create_task(speak(next(script), due))
-    return outcomes
+    async def _speak(self, due: float) -> Outcome:
+        request = self._load.workload.request(self._level.kind, self._script)
+        listener = self._load.listener(request, due, self._window)
+        self.outcomes.append(listener.outcome)
+        return await self._client.speak(request, listener)
 
 
-async def _sleep_until(moment: float) -> None:
-    # A timer is rounded to a millisecond, and Linux lets it run over by a thousandth of its length.
+async def _sleep_until(moment: float, exactly: bool = False) -> None:
+    """A timer is rounded to a millisecond, so to be exact this spins through the last one."""
     while (left := moment - time.monotonic()) > 0:  # noqa: ASYNC110
-        await asyncio.sleep(min(left - 0.001, 0.05))
+        # Linux lets a timer run over by a thousandth of its length, so none is long.
+        await asyncio.sleep(min(left - 0.001 if exactly else max(left, 0.001), 0.05))

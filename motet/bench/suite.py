@@ -1,125 +1,117 @@
-"""Runs a suite from start to end: the checkpoint, a server of its own, the loads, the files."""
+"""Runs a suite from start to end: the checkpoint, the server, the loads and the files."""
 
-import contextlib
-import http.client
 import os
 import shutil
-import socket
 import subprocess
-import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from motet.bench.client import Target
 from motet.bench.load import Load, LoadGenerator
 from motet.bench.report import Report
+from motet.bench.server import MOTET, RunningServer, join_server, start_server
 from motet.bench.suites import SUITES, Schedule
 from motet.errors import MotetError
 
-_MOTET = (sys.executable, "-m", "motet")
 
-
-def random_checkpoint(name: str, home: Path) -> list[str]:
-    """The arguments that serve it. It is built in another process, which then frees the GPU."""
+def random_checkpoint(name: str, home: Path) -> Path:
+    """Return its folder. It is built in another process, which frees the GPU when it ends."""
     folder = home / name
-    if not folder.exists() and subprocess.call([*_MOTET, "bench-checkpoint", name, folder]):
+    if not folder.exists() and subprocess.call([*MOTET, "bench-checkpoint", name, folder]):
         raise MotetError(f"The checkpoint {name} could not be built.")
-    codec = folder / "codec"
-    return [str(folder), *(["--codec", str(codec)] if codec.exists() else [])]
+    return folder
+
+
+def serve_arguments(model: str | Path) -> list[str]:
+    """A random checkpoint keeps a separate codec in its own folder."""
+    codec = Path(model, "codec")
+    return [str(model), *(["--codec", str(codec)] if codec.is_dir() else [])]
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
     suite: str
     title: str
-    arguments: Sequence[str]
-    """For `motet serve`."""
+    load: Load
     out: Path
-    processes: int
-    seed: int
+    arguments: Sequence[str] | None
+    """For `motet serve`. With None, the load's target is a server that is already running."""
+    server_pid: int | None = None
+    """The process id of that running server, if it is known."""
 
     def measure(self, schedule: Schedule) -> None:
+        """A load that fails is reported, and the others go on. The error is raised at the end."""
         try:
             self.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise MotetError(f"Cannot make {self.out}: {error.strerror}.") from error
-        suite, port = SUITES[self.suite], _free_port()
-        load = Load(
-            Target.parse(f"127.0.0.1:{port}"), suite.workload, self.processes, seed=self.seed
-        )
-        with LoadGenerator(load) as generator, self._server(port) as seconds_to_ready:
-            gpus = _gpus()
-            print(f"Ready after {seconds_to_ready:.1f} s.", *gpus, flush=True)
-            setup = {
-                "serve": self.arguments,
-                "seconds_to_ready": round(seconds_to_ready, 2),
-                "gpus_when_ready": gpus,
-                "cores": os.cpu_count(),
-                "torch": version("torch"),
-                "workload": asdict(suite.workload),
-                "processes": self.processes,
-                "seed": self.seed,
-            }
-            report = Report(
-                self.title, setup, suite.limit_ms, self._file("json"), self._file("png")
-            )
-            generator.check(schedule.chains[0][0])
-            report.measure(generator, schedule.follow(report.summaries))
-            setup["gpus_at_end"] = _gpus()
-            report.write_json()
-            self._file("prom").write_bytes(_get(port, "/metrics") or b"")
-        print(f"Wrote {self._file('json')}, with the plot, the server's log and its metrics.")
-
-    def _file(self, kind: str) -> Path:
-        return self.out / f"{self.suite}.{kind}"
-
-    @contextlib.contextmanager
-    def _server(self, port: int) -> Iterator[float]:
-        """Yields the seconds from its launch until it was ready."""
-        command = [*_MOTET, "serve", *self.arguments, "--host", "127.0.0.1", "--port", str(port)]
-        # Only the recorded arguments may change a default.
-        env = {name: value for name, value in os.environ.items() if not name.startswith("MOTET_")}
-        print(f"Starting the server; its log is {self._file('log')}", flush=True)
-        began = time.monotonic()
-        with self._file("log").open("w") as log:
-            server = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        setup: dict[str, object] = {
+            "serve": self.arguments,
+            "cores": os.cpu_count(),
+            "torch": version("torch"),
+            "workload": asdict(self.load.workload),
+            "processes": self.load.processes,
+            "seed": self.load.seed,
+            "drain": self.load.drain,
+        }
+        limit_ms = SUITES[self.suite].limit_ms
+        report = Report(self.title, setup, limit_ms, self._file("json"), self._file("png"))
         try:
-            while _get(port, "/ready") is None:
-                self._check_alive(server)
-                time.sleep(0.1)
-            yield time.monotonic() - began
-            self._check_alive(server)
+            with LoadGenerator(self.load) as generator:
+                for cores in sorted({each.server_cores or 0 for each in schedule.loads}):
+                    self._measure_one_server(schedule, cores or None, generator, report, setup)
         finally:
-            server.terminate()
-            server.wait()
+            if report.results:
+                report.finish()
+                print(f"Wrote {self._file('json')}, with the plot and the server's metrics.")
+        if report.errors:
+            raise MotetError(f"These loads were not measured: {', '.join(report.errors)}.")
 
-    def _check_alive(self, server: subprocess.Popen[bytes]) -> None:
-        if server.poll() is not None:
-            last_lines = self._file("log").read_text(errors="replace").splitlines()[-30:]
-            raise MotetError("\n".join(["The server ended. Its log closes with:", *last_lines]))
+    def _measure_one_server(
+        self,
+        schedule: Schedule,
+        cores: int | None,
+        generator: LoadGenerator,
+        report: Report,
+        setup: dict[str, object],
+    ) -> None:
+        if cores and self.arguments is None:
+            names = ", ".join(each.name for each in schedule.loads if each.server_cores == cores)
+            print(f"Left out {names}: it needs a server of its own, so run it without --url.")
+            return
+        suffix = f"-{cores}-cores" if cores else ""
+        with self._server(cores, self._file("log", suffix)) as server:
+            gpus = _gpus()
+            if server.seconds_to_ready is not None:
+                print(f"Ready after {server.seconds_to_ready:.1f} s.", *gpus, flush=True)
+            setup.setdefault("seconds_to_ready", server.seconds_to_ready)
+            setup.setdefault("gpus_when_ready", gpus)
+            for each in schedule.follow(report.results, cores):
+                try:
+                    generator.check(each.chain)
+                    report.measure(generator, each.chain, each.name, each.baseline, server.pid)
+                except Exception as error:  # Time on a GPU is dear, so the other loads still run.
+                    known = isinstance(error, MotetError)
+                    report.fail(each.name, str(error) if known else repr(error))
+            setup.setdefault("gpus_at_end", _gpus())
+            self._file("prom", suffix).write_bytes(self.load.target.get("/metrics") or b"")
 
+    def _server(self, cores: int | None, log: Path) -> AbstractContextManager[RunningServer]:
+        if self.arguments is None:
+            print(f"Waiting for the server at {self.load.target.authority}", flush=True)
+            return join_server(self.load.target, self.server_pid)
+        held = f" on {cores} cores" if cores else ""
+        print(f"Starting the server{held}; its log is {log}", flush=True)
+        return start_server(self.load.target, self.arguments, log, cores)
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def _get(port: int, path: str) -> bytes | None:
-    """The body, if the answer is 200."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as link:
-        try:
-            link.request("GET", path)
-            response = link.getresponse()
-            return response.read() if response.status == 200 else None
-        except OSError:
-            return None
+    def _file(self, extension: str, suffix: str = "") -> Path:
+        return self.out / f"{self.suite}{suffix}.{extension}"
 
 
 def _gpus() -> list[str]:
-    """Each card's name and the memory in use on it."""
+    """Return each GPU's name and the memory in use on it."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,memory.used", "--format=csv,noheader"]

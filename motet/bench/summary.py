@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from motet.bench.levels import Level
-from motet.bench.listener import Outcome
-
-REFUSED = "503"
+from motet.bench.listener import REFUSED, Outcome
+from motet.bench.usage import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +45,12 @@ class Summary:
     level: Level
     requests: int
     completed: int
+    cut: int
+    """Still running when the load ended. Each is judged on what had come by then."""
+    unanswered: int
+    """Listeners who were cut before any audio. Their wait until then counts as first audio."""
     refused: int
-    """Answered with 503."""
+    """Answered with 503, or on a socket with the error `overloaded`."""
     refused_after_ms: Spread | None
     failures: dict[str, int]
     """Every other failure, counted by kind."""
@@ -57,59 +60,88 @@ class Summary:
     first_byte_ms: Spread | None
     underruns: int
     """Streams with a gap, however short."""
+    warmup_underruns: int
+    """The same for the requests that were due in the warm-up."""
     longest_gap_ms: float
+    """The longest gap of all, the warm-up's included."""
+    first_gap_at_ms: Spread | None
+    """How far into its audio a stream with an underrun had the first one."""
     real_time_factor: float | None
     mean_audio_seconds: float | None
+    forced_length_ratio: float | None
+    """The audio that came, over the length that was forced. A guard's stop would lower it."""
     audio_seconds_per_second: float
-    """Of all the audio that came inside the window, whenever it was asked for."""
+    """All the audio that came inside the window counts, whenever it was asked for."""
     queue_grew: bool
     client_lag_ms: Spread | None
     """From due to sent. It is part of every time above, and is the load generator's own fault."""
+    usage: Usage | None
+    """The cost of the whole mix that the level was part of."""
     seconds: list[Second]
 
     @property
     def passed(self) -> bool:
-        return 0 < self.completed == self.requests and not (self.underruns or self.queue_grew)
+        all_served = self.completed + self.cut - self.unanswered == self.requests
+        # A long file may be asked for in the warm-up, and take the whole window.
+        has_evidence = self.requests > 0 or not self.level.kind.has_listener
+        return has_evidence and all_served and not (self.underruns or self.queue_grew)
 
 
-def summarize(level: Level, start: float, outcomes: Sequence[Outcome]) -> Summary:
+def summarize(
+    level: Level, start: float, outcomes: Sequence[Outcome], usage: Usage | None = None
+) -> Summary:
     opens = start + level.warmup
     measured = sorted((each for each in outcomes if each.due >= opens), key=lambda each: each.due)
-    completed = [each for each in measured if each.failure is None]
+    completed = [each for each in measured if each.failure is None and not each.cut]
+    cut = [each for each in measured if each.failure is None and each.cut]
+    unanswered = [each for each in cut if each.first_audio is None and level.kind.has_listener]
     refused = [each for each in measured if each.failure == REFUSED]
     failed = [each for each in measured if each.failure not in (None, REFUSED)]
     audio = sum(each.audio_seconds for each in completed)
+    forced = sum(each.forced_seconds or 0 for each in completed)
     by_second: list[list[Outcome]] = [[] for _ in range(math.ceil(level.window))]
     for each in measured:
-        by_second[int(each.due - opens)].append(each)
+        by_second[min(int(each.due - opens), len(by_second) - 1)].append(each)
     return Summary(
         name=level.name,
         level=level,
         requests=len(measured),
         completed=len(completed),
+        cut=len(cut),
+        unanswered=len(unanswered),
         refused=len(refused),
         refused_after_ms=Spread.of(each.ended for each in refused),
         failures=dict(Counter(str(each.failure) for each in failed)),
         failure_details={str(each.failure): each.detail for each in failed},
-        first_audio_ms=_first_audio(measured),
+        first_audio_ms=Spread.of(
+            [*(each.first_audio for each in measured), *(each.ended for each in unanswered)]
+        ),
         first_byte_ms=Spread.of(each.first_byte for each in measured),
         underruns=_underruns(measured),
-        longest_gap_ms=round(1000 * max((each.longest_gap for each in measured), default=0), 2),
+        warmup_underruns=_underruns(outcomes) - _underruns(measured),
+        longest_gap_ms=round(1000 * max((each.longest_gap for each in outcomes), default=0), 2),
+        first_gap_at_ms=Spread.of(each.first_gap_at for each in outcomes),
         real_time_factor=sum(each.ended for each in completed) / audio if audio else None,
         mean_audio_seconds=audio / len(completed) if audio else None,
+        forced_length_ratio=audio / forced if forced else None,
         audio_seconds_per_second=sum(each.audio_in_window for each in outcomes) / level.window,
         queue_grew=_queue_grew(completed),
         client_lag_ms=Spread.of(each.sent for each in measured),
+        usage=usage,
         seconds=[_second(each) for each in by_second],
     )
 
 
 def capacity(summaries: Iterable[Summary], limit_ms: float) -> float | None:
-    """The highest rate that passed with p95 first audio under the limit. Cloning is left out."""
+    """The highest rate that passed with p95 first audio under the limit.
+
+    Levels that clone, or that have no listener, are left out.
+    """
     rates = [
         each.level.rate
         for each in summaries
-        if each.level.rate and not each.level.clone and each.passed
+        if each.level.rate and each.passed
+        if each.level.kind.has_listener and not each.level.kind.clone
         if each.first_audio_ms and each.first_audio_ms.p95 < limit_ms
     ]
     return max(rates, default=None)

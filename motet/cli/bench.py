@@ -1,7 +1,7 @@
 """`motet bench` and its companions."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,8 +10,10 @@ import typer
 _CHECKPOINTS = Path.home() / ".cache/motet/random"
 _LEVELS_HELP = (
     "Separated by commas. r10 is 10 Poisson requests a second; c64 is 64 clients back to back. "
-    "Add @cached or @fresh to clone a clip, and :WARMUP:WINDOW in seconds. "
-    "Levels joined by + follow each other with no pause."
+    "Add traits: a format (@mp3), a transport (@sse, @file, @socket, @realtime, @cartesia), "
+    "a clip to clone (@cached, @fresh), a length (@sentences=5, @characters=20000) or a request "
+    "field (@speed=1.1). Levels joined by / run together, and those joined by + follow each other "
+    "with no pause. End with :WARMUP:WINDOW in seconds."
 )
 Processes = Annotated[
     int | None, typer.Option(min=1, max=256, help="Client processes.", show_default="cores / 4")
@@ -21,6 +23,17 @@ Checkpoint = Annotated[
     typer.Argument(help="Which model's sizes."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes arrival times and the order of texts.")]
+Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed a request.")]
+ApiKey = Annotated[str | None, typer.Option(help="Sent as a bearer token.")]
+ServerPid = Annotated[
+    int | None,
+    typer.Option(min=1, help="The running server's process id, to report its CPU use (Linux)."),
+]
+_DRAIN_HELP = "Seconds that streams may run on after a level, before the client hangs up."
+_RAW_HELP = (
+    "Force a sentence's length with 'raw', which skips the text stage and the guards. "
+    "--no-raw uses 'frames_per_character', on motet's normal path."
+)
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -57,8 +70,9 @@ def bench(
         float | None,
         typer.Option(min=1, help="Force lengths, for a model with so many frames a second."),
     ] = None,
+    raw: Annotated[bool, typer.Option(help=_RAW_HELP)] = True,
     extra_steps: Annotated[
-        int, typer.Option(min=0, help="Steps that a forced length takes beyond its frames.")
+        int, typer.Option(min=0, help="Steps that a raw length takes beyond its frames.")
     ] = 0,
     discard_ms: Annotated[
         float, typer.Option(min=0, help="Treat the start of each stream as never sent.")
@@ -77,28 +91,34 @@ def bench(
         Path | None,
         typer.Option(dir_okay=False, callback=_drawable, help="Draw latency against load here."),
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds allowed a request.")] = 60,
+    api_key: ApiKey = None,
+    timeout: Timeout = 60,
+    drain: Annotated[
+        float | None, typer.Option(min=0, help=_DRAIN_HELP, show_default="until they end")
+    ] = None,
+    server_pid: ServerPid = None,
     processes: Processes = None,
     seed: Seed = 0,
 ) -> None:
     """Load-test any OpenAI-style speech server."""
-
-    from motet.bench.client import Target
     from motet.bench.levels import parse_levels
     from motet.bench.load import Load, LoadGenerator, default_processes
     from motet.bench.report import Report
+    from motet.bench.target import Target
     from motet.bench.workload import Workload
 
     chains = parse_levels(levels, warmup, window)
-    workload = Workload(_json_object(body), frame_rate, extra_steps, discard_ms / 1000, sample_rate)
+    fields = _json_object(body)
+    workload = Workload(fields, frame_rate, extra_steps, discard_ms / 1000, sample_rate, raw)
     target = Target.parse(url, api_key)
-    load = Load(target, workload, processes or default_processes(), timeout, seed)
+    load = Load(target, workload, processes or default_processes(), timeout, seed, drain)
     setup = {"workload": asdict(workload), "processes": load.processes, "seed": seed}
     report = Report(f"{target.host}:{target.port}", setup, limit_ms, json_path, plot)
     with LoadGenerator(load) as generator:
-        generator.check(chains[0][0])
-        report.measure(generator, chains)
+        generator.check(*chains)
+        for chain in chains:
+            report.measure(generator, chain, server_pid=server_pid)
+    report.finish()
 
 
 def bench_checkpoint(
@@ -116,7 +136,14 @@ def bench_suite(
     flags: Annotated[
         list[str] | None, typer.Argument(help="After --, more flags for motet serve.")
     ] = None,
-    quick: Annotated[bool, typer.Option(help="Under a minute and a half of load.")] = False,
+    quick: Annotated[bool, typer.Option(help="Fewer loads, and a few seconds of each.")] = False,
+    only: Annotated[
+        str | None,
+        typer.Option(help="Run the loads with these names, separated by commas. * is a wildcard."),
+    ] = None,
+    list_loads: Annotated[
+        bool, typer.Option("--list", help="Print the loads that would run, and start nothing.")
+    ] = False,
     levels: Annotated[
         str | None, typer.Option(help=f"In place of the family's own. {_LEVELS_HELP}")
     ] = None,
@@ -124,9 +151,20 @@ def bench_suite(
         bool | None,
         typer.Option(
             help="End with three times the highest throughput seen, then a light load.",
-            show_default="unless --levels is given",
+            show_default="unless --levels or --only is given",
         ),
     ] = None,
+    warmup: Annotated[
+        float | None, typer.Option(min=0, help="Seconds before each window, for every load.")
+    ] = None,
+    window: Annotated[
+        float | None, typer.Option(min=0.1, help="Seconds measured, for every load.")
+    ] = None,
+    drain: Annotated[
+        float | None,
+        typer.Option(min=0, help=_DRAIN_HELP, show_default="until they end; --quick sets a limit"),
+    ] = None,
+    raw: Annotated[bool, typer.Option(help=_RAW_HELP)] = False,
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The folder for figures, plot and log.")
     ] = Path("bench-results"),
@@ -136,16 +174,48 @@ def bench_suite(
     model: Annotated[
         str | None, typer.Option(help="Serve this checkpoint of the family, not a random one.")
     ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Measure this running server of the family, and start none.")
+    ] = None,
+    api_key: ApiKey = None,
+    server_pid: ServerPid = None,
+    timeout: Timeout = 60,
     processes: Processes = None,
     seed: Seed = 0,
 ) -> None:
     """Start a server on random weights, and measure a family's standard loads."""
-    from motet.bench.load import default_processes
-    from motet.bench.suite import Run, random_checkpoint
+    from motet.bench.levels import chain_name
+    from motet.bench.load import Load, default_processes
+    from motet.bench.server import free_target
+    from motet.bench.suite import Run, random_checkpoint, serve_arguments
     from motet.bench.suites import SUITES, Schedule
+    from motet.bench.target import Target
 
-    schedule = Schedule.choose(SUITES[name], quick, levels, overload)
-    served = [model] if model else random_checkpoint(name, checkpoints)
-    title = model or f"{name}, random weights"
-    run = Run(name, title, [*served, *(flags or [])], out, processes or default_processes(), seed)
-    run.measure(schedule)
+    if url and (model or flags):
+        raise typer.BadParameter("it takes no --model and no server flags", param_hint="--url")
+    suite = SUITES[name]
+    schedule = Schedule.choose(
+        suite,
+        quick=quick,
+        only=only,
+        levels=levels,
+        overload=overload,
+        warmup=warmup,
+        window=window,
+    )
+    if list_loads:
+        for each in schedule.loads:
+            last = each.chain[-1][0]
+            typer.echo(f"{each.name:16} {chain_name(each.chain)}:{last.warmup:g}:{last.window:g}")
+        return
+    if url:
+        target, arguments = Target.parse(url, api_key), None
+    else:
+        served = serve_arguments(model or random_checkpoint(name, checkpoints))
+        target, arguments = free_target(), [*served, *(flags or [])]
+    if drain is None and quick:
+        drain = suite.quick_drain
+    workload = replace(suite.workload, raw=raw)
+    load = Load(target, workload, processes or default_processes(), timeout, seed, drain)
+    title = target.authority if url else model or f"{name}, random weights"
+    Run(name, title, load, out, arguments, server_pid).measure(schedule)

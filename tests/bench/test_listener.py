@@ -1,3 +1,4 @@
+import base64
 import io
 import random
 import wave
@@ -5,7 +6,9 @@ import wave
 import numpy as np
 import pytest
 
+from motet.bench.client.http import Reply
 from motet.bench.listener import Listener
+from tests.bench.streams import encoded
 
 
 def tone(ms, rate=24_000, dbfs=-20):
@@ -23,12 +26,12 @@ def wav_header(rate, channels=1, width=2):
     return file.getvalue()
 
 
-def hear(chunks, headers=None, discard=0.0, window=(0, 99), status=200):
+def hear(chunks, headers=None, discard=0.0, window=(0, 99), status=200, format="pcm"):
     """`chunks` are (time, bytes); the request was due at 1 s."""
-    listener = Listener(1.0, window, discard, 24_000)
-    listener.on_head(status, headers or {})
+    listener = Listener(1.0, window, discard, format, 24_000)
+    reply = Reply(listener, status, headers or {}, expects_events=False)
     for now, data in chunks:
-        listener.on_body(data, now)
+        reply.feed(data, now)
     return listener.on_end(chunks[-1][0])
 
 
@@ -70,6 +73,26 @@ def test_discarded_audio_is_neither_timed_nor_counted_nor_buffer():
     assert (heard.first_byte, heard.first_audio) == pytest.approx((0.01, 0.02))
     assert heard.audio_seconds == pytest.approx(0.16)
     assert heard.longest_gap == pytest.approx(0.01)
+
+
+def test_a_codecs_priming_is_neither_first_audio_nor_buffer():
+    mp3, frame = encoded("mp3", 24_000, 1.0), 192  # bytes in 24 ms
+    chunks = [(1.1, mp3[:frame]), (1.2, mp3[frame : 3 * frame]), (1.25, mp3[3 * frame :])]
+    heard = hear(chunks, format="mp3")
+    assert (heard.first_byte, heard.first_audio) == pytest.approx((0.1, 0.2))
+    assert heard.longest_gap == pytest.approx(0.05 - (3 * 576 - 1105) / 24_000)
+
+
+def test_events_are_read_however_their_bytes_are_cut():
+    audio = [base64.b64encode(tone(ms)) for ms in (100, 50)]
+    body = b"".join(b'data: {"type":"speech.audio.delta","audio":"%b"}\r\n\r\n' % a for a in audio)
+    body += b'data: {"type":"speech.audio.error","error":{"code":"generation_failed"}}\n\n'
+    listener = Listener(1.0, (0, 99), 0, "pcm", 24_000)
+    reply = Reply(listener, 200, {"content-type": "text/event-stream"}, expects_events=True)
+    for start in range(0, len(body), 7):
+        reply.feed(body[start : start + 7], 1.1)
+    assert listener.outcome.audio_seconds == pytest.approx(0.15)
+    assert listener.outcome.failure == "generation_failed"
 
 
 def test_a_wav_header_is_not_audio_and_gives_the_rate():

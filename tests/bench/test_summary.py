@@ -1,5 +1,6 @@
 import pytest
 
+from motet.bench.kinds import Kind
 from motet.bench.levels import Level
 from motet.bench.listener import Outcome
 from motet.bench.summary import capacity, summarize
@@ -12,7 +13,7 @@ def served(due, wait=0.02, **changes):
 
 def level_of(rate, waits, *others, clone=None):
     outcomes = [served(10 * n / len(waits), wait) for n, wait in enumerate(waits)]
-    return summarize(Level(rate, 0, 0, 10, clone), 0, [*outcomes, *others])
+    return summarize(Level(rate, 0, 0, 10, Kind(clone=clone)), 0, [*outcomes, *others])
 
 
 def test_the_warm_up_counts_only_through_the_audio_that_it_sends_into_the_window():
@@ -20,7 +21,7 @@ def test_the_warm_up_counts_only_through_the_audio_that_it_sends_into_the_window
     outcomes = [served(101 + n / 101, wait=n / 1000) for n in range(101)]
     summary = summarize(Level(50, 0, warmup=1, window=2), 100, [warm, *outcomes])
     spread = summary.first_audio_ms
-    assert (summary.requests, summary.underruns) == (101, 0)
+    assert (summary.requests, summary.underruns, summary.warmup_underruns) == (101, 0, 1)
     assert (spread.p50, spread.p95, spread.p99, spread.max) == (50, 95, 99, 100)
     assert summary.audio_seconds_per_second == (101 * 4 + 1) / 2
     assert summary.real_time_factor == pytest.approx(0.1)

@@ -3,12 +3,14 @@
 import itertools
 import json
 import math
+import os
 import shutil
 import struct
 import tempfile
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -35,6 +37,18 @@ RECIPES = {
 }
 _DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32"}
 _PIECE = 1 << 25  # bytes
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class _PlacedTensor:
+    """A tensor that is yet to be made, and its place in a file."""
+
+    name: str
+    shape: Shape
+    part: Part
+    path: Path
+    offset: int
 
 
 def build(recipe: Recipe, folder: Path) -> None:
@@ -80,14 +94,15 @@ def _write_weights(recipe: Recipe, folder: Path, layouts: Mapping[str, Layout]) 
     )
     if needed > (free := shutil.disk_usage(folder).free):
         raise OSError(f"it takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
-    with ThreadPoolExecutor(max_workers=8) as pool:
-        files = [
-            pool.submit(_write_file, path, shard, recipe.parts[name])
-            for name, layout in layouts.items()
-            for path, shard in _shard(folder / name, layout, recipe.parts[name].shards).items()
-        ]
-    for file in files:
-        file.result()
+    tensors = [
+        tensor
+        for name, layout in layouts.items()
+        for path, shard in _shard(folder / name, layout, recipe.parts[name].shards).items()
+        for tensor in _write_header(path, shard, recipe.parts[name])
+    ]
+    tensors.sort(key=lambda tensor: -math.prod(tensor.shape))  # The largest must not start last.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(_write_tensor, tensors))
 
 
 def _shard(folder: Path, layout: Layout, count: int) -> dict[Path, Layout]:
@@ -102,27 +117,35 @@ def _shard(folder: Path, layout: Layout, count: int) -> dict[Path, Layout]:
     return {folder / file: {n: layout[n] for n in layout if places[n] == file} for file in files}
 
 
-def _write_file(path: Path, layout: Layout, part: Part) -> None:
-    """One tensor at a time: the safetensors library would want them all in memory at once."""
+def _write_header(path: Path, layout: Layout, part: Part) -> list[_PlacedTensor]:
+    """Begin a safetensors file. The library would want all of its tensors in memory at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    starts, end = {}, 0
     for name, shape in layout.items():
-        span = end, (end := end + _size(shape, part))
+        starts[name], end = end, end + _size(shape, part)
+        span = starts[name], end
         header[name] = {"dtype": _DTYPE_NAMES[part.dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    size = path.write_bytes(struct.pack("<Q", len(text)) + text)
+    os.truncate(path, size + end)
+    return [_PlacedTensor(name, layout[name], part, path, size + starts[name]) for name in layout]
 
+
+def _write_tensor(placed: _PlacedTensor) -> None:
+    """Each tensor has a seed of its own, so the order in which they are made changes nothing."""
     on_gpu = torch.cuda.is_available()
     generator = torch.Generator("cuda" if on_gpu else "cpu")
+    generator.manual_seed(zlib.crc32(placed.name.encode()))
+    tensor = torch.randn(placed.shape, generator=generator, device=generator.device)
+    placed.part.fill(placed.name, tensor)
+    data = tensor.to(placed.part.dtype).flatten().view(torch.uint8)
+    del tensor
     staging = torch.empty(_PIECE, dtype=torch.uint8, pin_memory=on_gpu)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name, shape in layout.items():
-            generator.manual_seed(zlib.crc32(name.encode()))
-            tensor = torch.randn(shape, generator=generator, device=generator.device)
-            part.fill(name, tensor)
-            for piece in tensor.to(part.dtype).flatten().view(torch.uint8).split(_PIECE):
-                file.write(staging[: len(piece)].copy_(piece).numpy().data)
+    with placed.path.open("r+b") as file:
+        file.seek(placed.offset)
+        for piece in data.split(_PIECE):
+            file.write(staging[: len(piece)].copy_(piece).numpy().data)
 
 
 def _size(shape: Shape, part: Part) -> int:
