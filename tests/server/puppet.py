@@ -46,7 +46,7 @@ class Puppet(Engine):
         return (await self.command(Submit)).id
 
     def sound(self, id, seconds=0.08):
-        pcm = np.full(round(seconds * 24000), 8000 + id, np.int16).tobytes()
+        pcm = np.full(round(seconds * 24000), 8000 + id % 1000, np.int16).tobytes()
         self._route(Audio(id, pcm))
         return pcm
 
