@@ -1,28 +1,18 @@
 """The unit of speech: what one generation says, and where that stands in the caller's text."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-_WORD = re.compile(r"\S+")
+from motet.text.spoken import tidy_spaces
+from motet.text.words import Trace, Word
 
-
-@dataclass(frozen=True, slots=True)
-class Word:
-    """A run of the caller's text between white space, and what is spoken for it."""
-
-    text: str
-    """The caller's own spelling, with its punctuation."""
-    start: int
-    end: int
-    """The word's span in the caller's text."""
-    spoken: str
-    """What the model is given for it."""
+__all__ = ["Segment", "Word", "join"]
 
 
 @dataclass(frozen=True, slots=True)
 class Segment:
     text: str
-    """What the model is given."""
+    """What the model is given. If it is empty, there is nothing to say."""
     written: str
     """The caller's own text from `start` to `end`."""
     start: int
@@ -30,10 +20,28 @@ class Segment:
     """The segment's span in the caller's text, counted from the start of the utterance."""
     pause_after: float = 0.0
     """The seconds of silence that follow it."""
+    pauses_within: tuple[float, ...] = ()
+    """The lengths of the pauses between its words, where a pause must not end a generation."""
+    trace: Trace | None = field(default=None, compare=False, repr=False)
+    """How `written` became `text`. Without it, they are the same."""
 
     def words(self) -> list[Word]:
         """Map the spoken text back to the caller's words. This runs only when it is asked for."""
-        return [
-            Word(word[0], self.start + word.start(), self.start + word.end(), word[0])
-            for word in _WORD.finditer(self.written)
-        ]
+        return self._trace().words(self.pauses_within)
+
+    def _trace(self) -> Trace:
+        return self.trace or Trace(self.written, self.start, self.written)
+
+
+def join(segments: Sequence[Segment]) -> Segment:
+    """Make one segment of the neighbouring words that were fed into one generation."""
+    trace = Trace.join([segment._trace() for segment in segments])
+    return Segment(
+        tidy_spaces("".join(segment.text for segment in segments)).strip(),
+        trace.written,
+        segments[0].start,
+        segments[-1].end,
+        segments[-1].pause_after,
+        tuple(pause for segment in segments for pause in segment.pauses_within),
+        trace,
+    )

@@ -1,17 +1,21 @@
-"""Cuts text into segments as it arrives.
+"""Cuts cleaned text into segments as it arrives.
 
 Every cut is decided by the text alone, never by how it was divided into pieces: where the next
-character could change the answer, the splitter waits for it. Sentence libraries cannot promise
-that, since they look at the next word, so only Unicode's tables are borrowed.
+character could change the answer, the splitter waits for it. Sentence libraries always need the
+next word, which would delay every sentence, so only Unicode's tables are borrowed.
 """
 
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Literal, TypeAlias
 
 import regex
 
 from motet.text.abbreviations import ends_in_abbreviation
+from motet.text.rewriter import Match, Pattern, UndecidedError
+from motet.text.sentences import CLOSERS, STOPS, SentenceEnds, open_quote
+from motet.text.spoken import UNSPACED
 
 Granularity: TypeAlias = Literal["sentence", "clause", "none", "token"]
 
@@ -19,37 +23,36 @@ SEGMENT_SIZE = 600
 """The most `weight` in a segment: about 40 s of speech."""
 SHORTEST_CLAUSE = 20
 
-_WIDE = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}ー]")
+_WIDE = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]")
 _WIDE_WEIGHT = 3
 _LONGEST_TAG = 64
+_LONGEST_CLAUSE_END = 9  # a mark and its closing quotes
 
-_CLOSERS = r"""[\p{Pe}\p{Quotation_Mark}*_]*+"""
-_WIDE_CLOSERS = r"""[\p{Pe}\p{Pf}"]*+"""
-_STOP = rf"[\p{{Sentence_Terminal}}…](?<![。！？]){_CLOSERS}(?=\s)"
-_WIDE_STOP = rf"[。！？]++{_WIDE_CLOSERS}(?=[\s\S])"
-_CLAUSE = rf"[,;:،؛]{_CLOSERS}(?=\s)|[，、；：]"
-_QUOTES = regex.compile(r'[「『“‘（《【」』”’）》】"\n]')
+_STOP = rf"(?P<stop>[{STOPS}])(?<![.!?…]{{2}})"
+_CLAUSE = rf"[,;:،؛]{CLOSERS}(?=\s)|[，、；：]"
+_FIRST_ITEM = re.compile(r"\s*(\d{1,2})(\.?\)) ")
 
-# Where a segment may end, from the best place to the worst. A cut is at the end of a match.
+# Where a segment may end as soon as its text is there.
+_CANDIDATES = {
+    "sentence": regex.compile(rf"{_STOP}|\n|(?P<item>\))"),
+    "clause": regex.compile(rf"{_STOP}|\n|(?P<item>\))|(?P<clause>{_CLAUSE})"),
+    "token": regex.compile(r"\S(?=\s)|[。！？，、；：]"),
+}
+# Where a segment that is too long may end, from the best place to the worst.
 _LAST_RESORTS = [
     regex.compile(pattern)
     for pattern in (
         r"\n[^\S\n]*\n|\u2029",
-        rf"{_STOP}|{_WIDE_STOP}",
+        _STOP,
         rf"{_CLAUSE}|\n|[—–](?![\d—–])|\s-(?=\s)",
         r"\S(?=[^\S\xa0\u202f])",
         r"\X(?<![!-~\d])|\X(?![!-~\d])",  # text with no spaces, but for the Latin runs in it
         r"\X",
     )
 ]
-_EAGER = {
-    "sentence": regex.compile(rf"{_STOP}|(?P<wide>[。！？])|\n"),
-    "clause": regex.compile(rf"{_STOP}|(?P<wide>[。！？])|\n|(?P<clause>{_CLAUSE})"),
-    "token": regex.compile(r"\S(?=\s)|[。！？，、；：]"),
-}
-_AFTER_WIDE_STOP = regex.compile(rf"[。！？]*+{_WIDE_CLOSERS}")
 # What reads as one thing although it holds a space or a mark: No. 5, 1 000, 12：30, 9 a.m.
 _PHRASES = r"\bNo\. \d|\d \d{3}\b|\d[，：]\d|\d [apAP]\.?[mM]\b"
+_STARTS_UNBREAKABLE = re.compile(r"[\d<\[]|No\.")
 
 
 def weight(text: str) -> int:
@@ -61,51 +64,52 @@ def weight(text: str) -> int:
 class Splitter:
     """Write text, `close`, and `take` segments at any time. Joined, they are the text.
 
-    With `none`, text is cut only where it outgrows `size`. With `token`, into words.
+    With `none`, text is cut only where it outgrows `size`. With `token`, it is cut into words.
     """
 
     def __init__(
-        self, granularity: Granularity, size: int | None, tags: re.Pattern[str] | None = None
+        self,
+        granularity: Granularity,
+        size: int | None,
+        tags: re.Pattern[str] | None = None,
+        language: str | None = None,
     ) -> None:
         self.closed = False
-        self._granularity = granularity
+        self.text = ""
+        """What has been written and not taken."""
+        self._candidates = _CANDIDATES.get(granularity)
         self._size = size
+        self._language = language
         self._unbreakable = _unbreakable(tags)
-        self._text = ""
-        self._start = 0
-        self._quoting = False
-
-    def __len__(self) -> int:
-        """Characters not yet taken."""
-        return len(self._text) - self._start
+        self._searched = 0
+        """No segment ends at a mark before this index."""
+        self._open_quote = ""
 
     def write(self, text: str) -> None:
-        self._text, self._start = self._text[self._start :] + text, 0
+        self.text += text
 
     def close(self) -> None:
         self.closed = True
 
     def take(self) -> str | None:
-        """The next segment, or None until more is written or the text is closed."""
+        """Return the next segment, or None until more is written or the text is closed."""
         view, overflows = self._view()
-        cut = None
-        if self._granularity != "none":
-            cut = self._first_cut(view, overflows)
+        cut = self._first_cut(view, overflows, self._candidates) if self._candidates else None
         if cut is None and overflows:
             cut = self._last_cut(view)
         if cut is None and not (self.closed and view):
             return None
         segment = view[:cut]
-        self._start += len(segment)
-        if self._granularity != "none":
-            self._quoting = self._in_quotes(segment)
+        self.text, self._searched = self.text[len(segment) :], 0
+        if not segment.isascii() or '"' in segment or self._open_quote:
+            self._open_quote = open_quote(segment, self._open_quote)
         return segment
 
     def _view(self) -> tuple[str, bool]:
-        """What fits in a segment, and then one character more if there is one."""
-        if self._size is None:
-            return self._text[self._start :], False
-        view, end = self._text[self._start : self._start + self._size + 1], self._size
+        """Return what fits in a segment and one more character, and whether there is one more."""
+        if self._size is None or len(self.text) * _WIDE_WEIGHT <= self._size:
+            return self.text, False
+        view, end = self.text[: self._size + 1], self._size
         if not view.isascii():
             for wide in _WIDE.finditer(view):
                 if wide.start() >= end:
@@ -113,56 +117,72 @@ class Splitter:
                 end = max(wide.start(), end - (_WIDE_WEIGHT - 1))
         return view[: end + 1], len(view) > end
 
-    def _first_cut(self, view: str, overflows: bool) -> int | None:
-        whole = self.closed and not overflows
-        for match in _EAGER[self._granularity].finditer(view):
-            cut = match.end()
-            if match.lastgroup == "clause" and weight(view[:cut].lstrip()) < SHORTEST_CLAUSE:
-                continue
-            if match.lastgroup == "wide" and self._in_quotes(view[:cut]):
-                marks = _AFTER_WIDE_STOP.match(view, cut)
-                assert marks
-                cut = marks.end()
-                if cut == len(view):  # a closing quote may follow
-                    return None
-            if overflows and cut == len(view):
+    def _first_cut(self, view: str, overflows: bool, candidates: Pattern) -> int | None:
+        complete = self.closed and not overflows
+        while candidate := candidates.search(view, self._searched):
+            try:
+                cut = self._cut_at(candidate, complete)
+            except UndecidedError:
                 return None
-            if self._granularity == "token" or not ends_in_abbreviation(view, cut):
-                inside = self._inside(view, cut, whole)
-                if inside is None and not overflows:
-                    return None
-                if inside is False:
-                    return cut
+            if cut is not None:
+                return None if overflows and cut == len(view) else cut
+            self._searched = candidate.end()
+        # A clause or a word is found only with the white space after it, which may come later.
+        self._searched = max(self._searched, len(view) - _LONGEST_CLAUSE_END)
         return None
 
     def _last_cut(self, view: str) -> int:
         first = len(view) - len(view.lstrip())
         for pattern in _LAST_RESORTS:
-            for cut in reversed([match.end() for match in pattern.finditer(view, first)]):
-                free = cut < len(view) and not ends_in_abbreviation(view, cut)
-                if free and self._inside(view, cut, whole=False) is False:
-                    return cut
+            for candidate in reversed(list(pattern.finditer(view, first))):
+                with suppress(UndecidedError):
+                    cut = self._cut_at(candidate, complete=False)
+                    is_sentence = candidate.lastgroup == "stop"
+                    if (
+                        cut
+                        and cut < len(view)
+                        and (is_sentence or not ends_in_abbreviation(view, cut))
+                    ):
+                        return cut
         return max(1, len(view) - 1)
 
-    def _inside(self, view: str, cut: int, whole: bool) -> bool | None:
-        """Whether a cut would break a tag or a phrase. None: text that is yet to come decides."""
-        start = max(0, cut - _LONGEST_TAG)
-        for match in self._unbreakable.finditer(view, start, partial=not whole, overlapped=True):
+    def _cut_at(self, candidate: Match, complete: bool) -> int | None:
+        """Return where the segment ends, if it can end at this candidate."""
+        view = candidate.string
+        cut: int | None = candidate.end()
+        if candidate.lastgroup == "stop":
+            ends = SentenceEnds(view, complete, self._open_quote, self._language)
+            cut = ends.after(candidate.start())
+        elif candidate.lastgroup == "item":
+            cut = _start_of_next_item(view[:cut])
+        elif candidate.lastgroup == "clause" and weight(view[:cut].lstrip()) < SHORTEST_CLAUSE:
+            return None
+        return None if cut is None or self._is_inside(view, cut, complete) else cut
+
+    def _is_inside(self, view: str, cut: int, complete: bool) -> bool:
+        """Whether a cut would break a tag or a phrase."""
+        start, end = max(0, cut - _LONGEST_TAG), cut + _LONGEST_TAG
+        if not _STARTS_UNBREAKABLE.search(view, start, cut):
+            return False
+        found = self._unbreakable.finditer(view, start, end, partial=not complete, overlapped=True)
+        for match in found:
             if match.start() >= cut:
                 break
             if match.partial:
-                return None
+                raise UndecidedError
             if match.end() > cut:
                 return True
         return False
 
-    def _in_quotes(self, text: str) -> bool:
-        quoting = self._quoting
-        for mark in _QUOTES.findall(text):
-            quoting = not quoting if mark == '"' else mark in "「『“‘（《【"
-        return quoting
+
+def _start_of_next_item(text: str) -> int | None:
+    """Find the cut in a list on one line, such as `1) Mix it 2)`."""
+    if (first := _FIRST_ITEM.match(text)) is None or "(" in text:
+        return None
+    second = f" {int(first[1]) + 1}{first[2]}"
+    return len(text) - len(second) if text.endswith(second) else None
 
 
 @cache
-def _unbreakable(tags: re.Pattern[str] | None) -> "regex.Pattern[str]":
+def _unbreakable(tags: re.Pattern[str] | None) -> Pattern:
     return regex.compile(f"{tags.pattern}|{_PHRASES}" if tags else _PHRASES)

@@ -1,0 +1,98 @@
+"""The third pass: it replaces whole words by the spelling that makes a model say them right."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+import regex
+
+from motet.text.rewriter import END, Rewriter, as_pattern
+from motet.text.spoken import GAP, UNSPACED
+
+MAX_PRONUNCIATIONS = 10_000
+MAX_WRITTEN, MAX_SPOKEN = 100, 200  # characters in one entry
+
+_LETTER = rf"[\w--[{UNSPACED}\p{{Thai}}]]"
+# A token is a word of a script that has spaces, a run of spaces, or any other character.
+_TOKEN = regex.compile(
+    rf"(?V1s)(?P<word>{_LETTER}{{1,{2 * MAX_WRITTEN}}})|[ {GAP}]{{1,{MAX_WRITTEN}}}|."
+)
+_CONTRACTION = regex.compile(r"['’](?:t|d|m|re|ve|ll)(?=\W)")
+_INSIDE_WORD = regex.compile(rf"(?V1){_LETTER}")
+
+
+class Lexicon:
+    """A table of pronunciations, in which a lookup costs the same however many entries it has.
+
+    An entry in lower case matches in any case. One with a capital matches only as it is written,
+    so that `US` leaves `us` alone.
+    """
+
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self._spoken = {_normal(written): _normal(spoken) for written, spoken in entries.items()}
+        self._beginnings = {
+            written[: token.end()].lower()
+            for written in self._spoken
+            for token in _TOKEN.finditer(written)
+            if token.end() < len(written)
+        }
+
+    def find(self, written: str) -> str | None:
+        return self._spoken.get(written, self._spoken.get(written.lower()))
+
+    def has_longer(self, written: str) -> bool:
+        """Whether an entry begins with these tokens and has more."""
+        return written.lower() in self._beginnings
+
+
+class Pronouncer(Rewriter):
+    """The longest entry wins. Among equals, the first lexicon wins."""
+
+    def __init__(self, lexicons: Sequence[Lexicon], model_tags: re.Pattern[str] | None) -> None:
+        super().__init__()
+        self._lexicons = lexicons
+        self._model_tags = as_pattern(model_tags) if model_tags else None
+
+    def _step(self) -> None:
+        char = self._text[self._at]
+        if self._model_tags and char in "<[" and (tag := self._match(self._model_tags)):
+            self._copy(tag.end())
+        elif char.isspace():
+            self._copy(self._at + 1)
+        elif entry := self._longest_entry():
+            self._replace(*entry)
+        else:
+            self._copy(self._token_end(self._at))
+
+    def _longest_entry(self) -> tuple[int, str] | None:
+        """Find the end of the longest entry that starts here, and what is spoken for it."""
+        if _INSIDE_WORD.match(self._text[self._at - 1]) and self._text[self._at] == ".":
+            return None  # `.NET` is not in `example.net`.
+        longest, written, end = None, "", self._at
+        while self._peek(end) != END:
+            start, end = end, self._token_end(end)
+            written += " " if self._text[start] in (" ", GAP) else self._text[start:end]
+            written = unicodedata.normalize("NFC", written)
+            for lexicon in reversed(self._lexicons):
+                if (spoken := lexicon.find(written)) is not None:
+                    longest = end, spoken
+            if not any(lexicon.has_longer(written) for lexicon in self._lexicons):
+                break
+        return longest
+
+    def _token_end(self, start: int) -> int:
+        token = _TOKEN.match(self._text, start)
+        assert token
+        if token["word"] or token[0][0] in (" ", GAP):
+            after = self._peek(token.end())  # The token may go on in text that has not arrived.
+            if (
+                token["word"]
+                and after in "'’"
+                and (ending := self._match(_CONTRACTION, token.end()))
+            ):
+                return ending.end()  # `don` is not in `don't`, but `nginx` is in `nginx's`.
+        return token.end()
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.split()))
