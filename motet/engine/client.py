@@ -71,9 +71,7 @@ class Engine:
         self._failed.clear()
         try:
             self._process = process = await EngineProcess.start(self.settings)
-            source = await asyncio.to_thread(
-                registry.find, self.settings.model, self.settings.codec
-            )
+            source = await process.find(self.settings)
             info, _ = await asyncio.gather(process.load(source), self.prepare(source))
         except BaseException:
             await self.close()

@@ -10,6 +10,7 @@ from motet.engine.endpoint import Endpoint
 from motet.engine.messages import Attach, Fatal, Loading, Ready, Stats
 from motet.engine.settings import Settings
 from motet.errors import StartupError
+from motet.models import registry
 from motet.models.source import Source
 
 STUCK_SECONDS = 60.0
@@ -27,6 +28,7 @@ class EngineProcess:
         self._endpoint = Endpoint(child.socket, self._receive, self._note_lost)
         self._failure = ""
         self._silent_seconds = 0
+        self._device_checked = asyncio.Event()  # it has accepted the settings, or has ended
         self._settled = asyncio.Event()  # it is ready, or has ended before that
         self._ended = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
@@ -35,6 +37,19 @@ class EngineProcess:
     async def start(cls, settings: Settings) -> Self:
         """Start it before the checkpoint is found, so that it imports torch in the meantime."""
         return cls(await Child.start("motet.engine.core.process", settings))
+
+    async def find(self, settings: Settings) -> Source:
+        """Find the checkpoint. Raises `StartupError`.
+
+        The weights are downloaded only once the configs and the device have both been accepted.
+        """
+        await asyncio.to_thread(registry.check, settings.model, settings.codec)
+        await self._device_checked.wait()
+        if self.ended:
+            raise StartupError(await self.failure())
+        return await asyncio.to_thread(
+            registry.find, settings.model, settings.codec, settings.served_name
+        )
 
     async def load(self, source: Source) -> Ready:
         """Wait until the checkpoint is loaded and warm. Raises `StartupError`."""
@@ -75,6 +90,7 @@ class EngineProcess:
         self._silent_seconds = 0
         match message:
             case Loading():
+                self._device_checked.set()
                 self.on_loading(message)
             case Ready():
                 self.info = message
@@ -99,4 +115,5 @@ class EngineProcess:
         if self._watcher:
             self._watcher.cancel()
         self._ended.set()
+        self._device_checked.set()
         self._settled.set()

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+SAFE_REAL_TIME_FACTOR = 0.8
+"""A model is suggested only if its estimated speed leaves this much of a margin."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -17,6 +20,10 @@ class Entry:
     gb_read_per_second: float
     """The bfloat16 weights that are read to make a second of audio. It ranks models by speed."""
     licence: str = "Apache-2.0"
+
+    @property
+    def clones(self) -> bool:
+        return "clip" in self.voices
 
 
 _QWEN, _MOSS = "Qwen/Qwen3-TTS-12Hz", "OpenMOSS-Team/MOSS-TTS"
@@ -42,3 +49,20 @@ def entry(model: str) -> Entry | None:
     """Look a checkpoint up by its short name or its hub name. A revision is ignored."""
     name = model.partition("@")[0].lower()
     return next((e for e in ENTRIES if name in (e.short_name, e.hub_name.lower())), None)
+
+
+def too_slow(model: str, real_time_factor: float) -> str:
+    """Say that this machine cannot keep up with one listener, and name a model that would."""
+    problem = (
+        f"This machine needs about {real_time_factor:.1f} s for each second of audio, so even one "
+        "listener will hear gaps. Whole files are not affected."
+    )
+    if model == "demo":
+        return f"{problem} Give motet more CPU time, or a GPU."
+    suggestion = "demo"
+    if this := entry(model):
+        most = SAFE_REAL_TIME_FACTOR / real_time_factor * this.gb_read_per_second
+        fast = [other for other in ENTRIES if other.gb_read_per_second <= most]
+        alike = [other for other in fast if other.clones == this.clones]
+        suggestion = next((other.short_name for other in alike or fast), suggestion)
+    return f"{problem} The model '{suggestion}' should be fast enough here."

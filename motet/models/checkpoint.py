@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from motet.errors import StartupError
-from motet.models.source import existing, read_json
+from motet.models.source import existing, weight_files
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -70,9 +70,7 @@ class Weights:
             raise self._wrong(f"has the unexpected tensor {unexpected[0]}{more}")
 
     def _open(self) -> None:
-        index = self.folder / "model.safetensors.index.json"
-        names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-        for path in (existing(self.folder / name) for name in sorted(set(names))):
+        for path in map(existing, weight_files(self.folder)):
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:

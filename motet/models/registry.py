@@ -1,40 +1,58 @@
 """The families that motet serves, and the way from a name to one of their checkpoints.
 
-A family is a package with two modules: `prompt`, whose `prompter(source)` needs no torch, and
-`model`, whose `load(source, placement, codec_placement, open_weights)` gives a `Loaded`.
+A family is a package with three modules. `config.check(source)` refuses what the family cannot
+serve, from its configs alone. `prompt.prompter(source)` needs no torch either.
+`model.load(source, placement, codec_placement, open_weights)` gives a `Loaded`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from motet.errors import StartupError
 from motet.models import hub
 from motet.models.prompt import Prompter
-from motet.models.source import Source, read_json
+from motet.models.source import Source, read_json, weight_files
 
 
 @dataclass(frozen=True)
 class Family:
     package: str
+    files: tuple[str, ...] = ("tokenizer.json",)
+    """What a complete checkpoint holds, beside its config and its weights."""
     codec: str | None = None
     """The hub name of its codec, if that is published apart."""
 
 
+_QWEN_FILES = (
+    *("generation_config.json", "vocab.json", "merges.txt"),
+    *("speech_tokenizer/config.json", "speech_tokenizer/model.safetensors"),
+)
 FAMILIES = {  # by the `model_type` in config.json
-    "qwen3_tts": Family("qwen3_tts"),
+    "qwen3_tts": Family("qwen3_tts", _QWEN_FILES),
     "moss_tts_delay": Family("moss_tts", codec="OpenMOSS-Team/MOSS-Audio-Tokenizer"),
     "higgs_multimodal_qwen3": Family("higgs_tts"),
 }
 
 
+def check(model: str, codec: str | None = None) -> None:
+    """Refuse a checkpoint that motet cannot serve. Only its configs are downloaded."""
+    _locate(model, codec, hub.name_of(model), hub.CONFIG_FILES)
+
+
 def find(model: str, codec: str | None = None, name: str | None = None) -> Source:
-    """Locate a checkpoint, downloading it only once its architecture is known to be served."""
-    config = read_json(hub.locate(model, ["config.json"]) / "config.json")
-    model_type = str(config.get("model_type")) if isinstance(config, dict) else "None"
-    if model_type not in FAMILIES:
+    """Locate a checkpoint, and download what is missing of it. `name` renames it."""
+    return _locate(model, codec, name or hub.name_of(model), hub.CHECKPOINT_FILES)
+
+
+def _locate(model: str, codec: str | None, name: str, patterns: Sequence[str]) -> Source:
+    folder = hub.locate(model, patterns, _is_complete)
+    if not (folder / "config.json").is_file():
+        _explain_training_output(model, folder)
+    if (model_type := _model_type(folder)) not in FAMILIES:
         raise StartupError(
             f"{model} has the architecture '{model_type}', which motet does not serve. "
             f"Supported: {', '.join(FAMILIES)}."
@@ -42,8 +60,40 @@ def find(model: str, codec: str | None = None, name: str | None = None) -> Sourc
     default_codec = FAMILIES[model_type].codec
     if codec and not default_codec:
         raise StartupError(f"{model} holds its own codec: leave --codec out.")
-    codec_folder = hub.locate(codec or default_codec) if default_codec else None
-    return Source(name or hub.name_of(model), model_type, hub.locate(model), codec_folder)
+    codec_folder = None
+    if default_codec:
+        codec_folder = hub.locate(codec or default_codec, patterns, _is_complete)
+    source = Source(name, model_type, folder, codec_folder)
+    with reading(source):
+        module(source, "config").check(source)
+    return source
+
+
+def _model_type(folder: Path) -> str:
+    config = read_json(folder / "config.json")
+    return str(config.get("model_type") if isinstance(config, dict) else None)
+
+
+def _is_complete(folder: Path) -> bool:
+    """A file appears in the hub's cache only when it is whole, so its presence is enough."""
+    family = FAMILIES.get(_model_type(folder))  # A codec has none.
+    others = (folder / name for name in (family.files if family else ()))
+    return all(path.is_file() for path in (*weight_files(folder), *others))
+
+
+def _explain_training_output(model: str, folder: Path) -> None:
+    """Recognise the two kinds of folder that training leaves and that are not checkpoints."""
+    if (folder / "adapter_config.json").is_file():
+        raise StartupError(
+            f"{model} is a LoRA adapter. Merge it into its base model (PEFT's merge_and_unload), "
+            "save the result beside the base model's other files, and serve that folder."
+        )
+    inner = (path.parent for path in folder.glob("*/config.json"))
+    if checkpoints := [path for path in inner if path.name != "speech_tokenizer"]:
+        newest = max(checkpoints, key=lambda path: path.stat().st_mtime)
+        raise StartupError(
+            f"{model} is not a checkpoint, but holds some. Name one of them, such as {newest}."
+        )
 
 
 def module(source: Source, name: str) -> ModuleType:

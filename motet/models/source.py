@@ -11,7 +11,7 @@ from motet.errors import StartupError
 @dataclass(frozen=True, slots=True)
 class Source:
     name: str
-    """The hub name, or a local folder's last component."""
+    """What the API calls it: by default the hub name, or a local folder's last component."""
     model_type: str
     folder: Path
     codec_folder: Path | None = None
@@ -22,6 +22,13 @@ class Source:
         """The model's folder, and its codec's if that has files of its own."""
         codec = self.codec_folder or self.folder / "speech_tokenizer"
         return [self.folder, codec] if codec.is_dir() else [self.folder]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a folder should hold: those in its index, or else a single one."""
+    index = folder / "model.safetensors.index.json"
+    names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return [folder / name for name in sorted(set(names))]
 
 
 def existing(path: Path) -> Path:

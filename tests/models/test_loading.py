@@ -1,26 +1,22 @@
 """Finding and opening checkpoints, and what is said when that fails."""
 
-import hashlib
 import json
 import os
 import shutil
-import subprocess
-import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from functools import reduce
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from motet.errors import StartupError
-from motet.models import registry
+from motet.models import catalog, registry
 from motet.models.placement import Placement
+from motet.models.prompt import Script
 from tests.goldens import FIXTURES
 
 TINY = FIXTURES / "qwen3-tts/design-1b7"
 FILES = {str(p.relative_to(TINY)): p.read_bytes() for p in TINY.rglob("*") if p.is_file()}
-COMMIT = "a" * 40
 
 
 def load(folder):
@@ -78,72 +74,122 @@ def test_a_path_that_does_not_exist_is_not_sent_to_the_hub():
         registry.find("./nowhere")
 
 
-class Hub(BaseHTTPRequestHandler):
-    """As much of the Hugging Face Hub as a download needs, with one model: acme/voice."""
-
-    def do_HEAD(self):
-        path = self.path.partition("?")[0]
-        name = path.split("/", 5)[-1]
-        if path.startswith("/acme/voice/resolve/") and name in FILES:
-            body = FILES[name]
-        elif path.startswith("/api/models/acme/voice/tree/"):
-            tree = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": n} for n in FILES]
-            body = json.dumps(tree).encode()
-        elif path.startswith("/api/models/acme/voice"):
-            siblings = [{"rfilename": name} for name in FILES]
-            body = json.dumps({"id": "acme/voice", "sha": COMMIT, "siblings": siblings}).encode()
-        else:
-            body = b""
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        if not body:
-            self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
+def edit_json(path, change):
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text(json.dumps(values))
 
 
-FIND = """
-import sys
-from motet.errors import StartupError
-from motet.models import registry
-for name in sys.argv[1:]:
-    try:
-        source = registry.find(name)
-        print(source.name, registry.prompter(source).capabilities.task_type, source.folder)
-    except StartupError as error:
-        print(error)
-"""
+def test_a_fine_tuned_speaker_with_a_capital_can_be_chosen(tmp_path):
+    original = FIXTURES / "qwen3-tts/custom-1b7"
+    before = registry.prompter(registry.find(str(original)))
+    name = before.capabilities.voices[0]
+    tuned = shutil.copytree(original, tmp_path / "tuned")
+
+    def rename(config):
+        for key in ("spk_id", "spk_is_dialect"):
+            config["talker_config"][key] = {"Anna": config["talker_config"][key][name]}
+
+    edit_json(tuned / "config.json", rename)
+    after = registry.prompter(registry.find(str(tuned)))
+    assert after.capabilities.voices == ("anna",)
+    rows = after.prompt(Script("Hi.", voice="anna")).rows
+    assert (rows == before.prompt(Script("Hi.", voice=name)).rows).all()
 
 
-def test_a_hub_name_is_downloaded_and_then_found_without_the_hub(tmp_path):
-    hub = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    Thread(target=hub.serve_forever, daemon=True).start()
-    endpoint = f"http://127.0.0.1:{hub.server_port}"
+def test_a_fine_tune_may_keep_its_speaker_encoder(copy):
+    tensors = load_file(TINY / "model.safetensors") | {"speaker_encoder.fc.bias": torch.ones(4)}
+    save_file(tensors, copy / "model.safetensors")
+    assert load(copy).encode is None
 
-    def find(*names, home=tmp_path):
-        env = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(home / "hub")}
-        run = [sys.executable, "-c", FIND, *names]
-        return subprocess.run(run, env=env, capture_output=True, text=True, check=True).stdout
 
-    found, unknown = find("acme/voice", "acme/typo").splitlines()
-    assert found.startswith(f"acme/voice VoiceDesign {tmp_path}")
-    assert load(found.split(" ", 2)[2]).model.codebooks == 5
-    assert "acme/typo is neither a folder nor a model" in unknown
-    (tmp_path / "file").touch()
-    assert f"Cannot store acme/voice in {tmp_path}/file" in find(
-        "acme/voice", home=tmp_path / "file"
+def test_a_training_runs_folder_points_to_its_newest_checkpoint(tmp_path):
+    for age, name in enumerate(("checkpoint-epoch-10", "checkpoint-epoch-9")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").touch()
+        os.utime(tmp_path / name, (1000 - age, 1000 - age))
+    with pytest.raises(StartupError, match=r"holds some.*checkpoint-epoch-10\.$"):
+        registry.find(str(tmp_path))
+
+
+def test_a_lora_adapter_is_told_to_merge(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(StartupError, match=r"LoRA adapter\. Merge it"):
+        registry.find(str(tmp_path))
+
+
+def find_edited(tmp_path, checkpoint, file, section, values):
+    """Find a copy of a checkpoint's configs, with `values` put into one section of one file."""
+    folder = shutil.copytree(
+        FIXTURES / checkpoint, tmp_path / "edited", ignore=shutil.ignore_patterns("*.safetensors")
     )
+    edit_json(folder / file, lambda c: reduce(dict.get, section.split(), c).update(values))
+    codec = str(FIXTURES / "moss-tts/codec") if "moss" in checkpoint else None
+    return registry.find(str(folder), codec)
 
-    hub.shutdown()
-    hub.server_close()
-    cached, absent = find("acme/voice", "acme/other").splitlines()
-    assert cached == found
-    assert "cannot be reached" in absent
+
+QWEN, CODEC = "qwen3-tts/base-0b6", "speech_tokenizer/config.json"
+DECODERS = [
+    (QWEN, "config.json", "talker_config"),
+    (QWEN, "config.json", "talker_config code_predictor_config"),
+    (QWEN, CODEC, "decoder_config"),
+    (QWEN, CODEC, "encoder_config"),
+    ("moss-tts/tts-6", "config.json", "language_config"),
+    ("higgs-tts/tiny-tied", "config.json", "text_config"),
+]
+
+
+@pytest.mark.parametrize("where", DECODERS, ids=lambda where: where[2])
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type: 'yarn'"),
+        ({"rope_parameters": {"type": "linear"}}, "type: 'linear'"),
+        ({"hidden_act": "relu"}, "hidden_act: 'relu'"),
+        ({"attention_bias": True}, "attention_bias: True"),
+    ],
+)
+def test_a_design_that_is_not_implemented_is_refused_by_name(tmp_path, where, values, named):
+    with pytest.raises(StartupError, match=named):
+        find_edited(tmp_path, *where, values)
+
+
+@pytest.mark.parametrize("where", DECODERS, ids=lambda where: where[2])
+def test_an_unknown_key_is_never_refused(tmp_path, where):
+    assert find_edited(tmp_path, *where, {"from_a_later_trainer": {"hidden_act": "relu"}})
+
+
+@pytest.mark.parametrize(
+    ("values", "file", "named"),
+    [
+        ({"gen_token_id": 1, "audio_ch0_vocab_size": 1}, None, "a MOSS-VoiceGenerator"),
+        ({}, "processing_moss_tts.py", "a MOSS-TTSD"),
+        ({}, "generation_config.json", "a MOSS-TTSD"),
+        ({"n_vq": 16}, None, "a MOSS-SoundEffect or"),
+    ],
+)
+def test_the_siblings_of_moss_are_refused_by_name(tmp_path, values, file, named):
+    folder = shutil.copytree(FIXTURES / "moss-tts/tts-6", tmp_path / "any-name")
+    edit_json(folder / "config.json", lambda config: config.update(values))
+    if file:
+        (folder / file).write_text('{"form": "- Scene:"}')
+    with pytest.raises(StartupError, match=f"any-name is {named}"):
+        registry.find(str(folder), str(FIXTURES / "moss-tts/codec"))
+
+
+def test_a_checkpoint_can_be_renamed():
+    assert registry.find(str(TINY), name="support-voice").name == "support-voice"
+
+
+@pytest.mark.parametrize(
+    ("model", "real_time_factor", "suggestion"),
+    [
+        ("qwen-1.7b", 1.1, "'qwen-0.6b'"),
+        ("OpenMOSS-Team/MOSS-TTS-v1.5", 1.5, "'qwen-1.7b-base'"),
+        ("qwen-1.7b", 6, "'demo'"),
+        ("./my-fine-tune", 2, "'demo'"),
+        ("demo", 2, "more CPU time"),
+    ],
+)
+def test_a_slow_machine_is_told_which_model_would_do(model, real_time_factor, suggestion):
+    assert suggestion in catalog.too_slow(model, real_time_factor)

@@ -4,9 +4,11 @@ import gc
 import socket
 import sys
 from threading import Event
+from typing import NoReturn
 
 import torch
 
+from motet.engine.core.backends import choose_backend
 from motet.engine.core.clips import ClipWorker
 from motet.engine.core.link import Link
 from motet.engine.core.loop import serve
@@ -20,20 +22,22 @@ def main(parent: socket.socket, settings: Settings) -> None:
     """Run until the parent ends this process. `motet.engine.child` calls this."""
     sys.setswitchinterval(1e-4)
     link = Link(parent)
-    link.send([_describe_device(settings)])
+    try:
+        backend = choose_backend(settings)
+    except StartupError as error:
+        _fail(link, str(error))
+    link.send([_describe(backend.device)])
     while not (messages := link.receive(None)):
         pass  # the parent is finding or downloading the checkpoint
     (source,) = messages
     with torch.inference_mode():
         try:
-            built, clips = start_engine(settings, source, link.wake), None
+            built, clips = start_engine(settings, source, link.wake, backend), None
             if built.loaded.encode:
                 clips = ClipWorker(built.loaded.encode, built.loaded.encoder_device, link.send)
                 clips.warm_up(built.capabilities.sample_rate)
         except (StartupError, MemoryError, RuntimeError) as error:
-            link.send([Fatal(_explain(error, source.name))])
-            Event().wait()  # an exit could come before the message is written
-            return
+            _fail(link, _explain(error, source.name))
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
         link.places = built.ready.max_streams + settings.max_queue
@@ -41,9 +45,16 @@ def main(parent: socket.socket, settings: Settings) -> None:
         serve(link, built.batcher, clips)
 
 
-def _describe_device(settings: Settings) -> Loading:
-    if settings.device in ("auto", "cuda") and torch.cuda.is_available():
-        gpu = torch.cuda.get_device_properties(0)
+def _fail(link: Link, message: str) -> NoReturn:
+    """Report the cause, and wait for the parent to end this process."""
+    link.send([Fatal(message)])
+    while True:  # An exit could come before the message is written.
+        Event().wait()
+
+
+def _describe(device: torch.device) -> Loading:
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
         return Loading(gpu.name, gpu.multi_processor_count)
     return Loading()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from motet.errors import StartupError
+from motet.models import design
 from motet.models.source import Source, read_json
 
 SAMPLE_RATE = 24_000
@@ -70,6 +71,8 @@ class Config:
                 f"{source.name} has the audio encoder '{kind}', so it recognises speech. "
                 "Only Higgs checkpoints with a 'discrete' one can speak."
             )
+        design.require_transformer(f"The backbone of {source.name}", backbone)
+        design.require(source.name, audio, {"use_delay_pattern": True})
         return cls(
             backbone=backbone,
             context=min(TRAINED_CONTEXT, backbone["max_position_embeddings"]),
@@ -77,3 +80,7 @@ class Config:
             codes=audio["vocab_size"] - 2,
             tied=audio.get("tie_word_embeddings", True),
         )
+
+
+def check(source: Source) -> None:
+    Config.read(source)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from motet.errors import StartupError
+from motet.models import design
 from motet.models.source import Source, read_json
 
 CODEC_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
@@ -151,9 +152,9 @@ class Config:
     @classmethod
     def read(cls, source: Source) -> Self:
         config = read_json(source.folder / "config.json")
-        if "local_num_layers" in config:
+        if sibling := _sibling(source.folder, config):
             raise StartupError(
-                f"{source.name} is a MOSS-TTS-Local-Transformer, which motet does not serve. "
+                f"{source.name} is {sibling}, which motet does not serve. "
                 "Use OpenMOSS-Team/MOSS-TTS-v1.5."
             )
         codebooks, codes = config.get("n_vq", 32), config.get("audio_vocab_size", 1024)
@@ -169,8 +170,33 @@ class Config:
                 f"{codec.sample_rate} Hz. Name the right one with --codec."
             )
         backbone = config["language_config"]
+        design.require_transformer(f"The backbone of {source.name}", backbone)
         context = backbone["max_position_embeddings"]
         return cls(backbone, context, Tokens.read(config), codebooks, codes, codec)
+
+
+def check(source: Source) -> None:
+    Config.read(source)
+
+
+def _sibling(folder: Path, config: dict[str, Any]) -> str | None:
+    """Name the model, if it is one of those that share MOSS-TTS's `model_type`.
+
+    They would load, but need other prompts and other sampling. A fine-tune's folder can have any
+    name, so they are told by their files.
+    """
+    if "local_num_layers" in config:
+        return "a MOSS-TTS-Local-Transformer"
+    if "gen_token_id" in config and "audio_ch0_vocab_size" in config:
+        return "a MOSS-VoiceGenerator"
+    codebooks, processor = config.get("n_vq", 32), folder / "processing_moss_tts.py"
+    if processor.is_file() and b"- Scene:" in processor.read_bytes():
+        return "a MOSS-TTSD"
+    if codebooks != 32 and (folder / "generation_config.json").is_file():
+        return "a MOSS-TTSD"
+    if codebooks == 16:  # These two have the same config.
+        return "a MOSS-SoundEffect or a MOSS-TTSD"
+    return None
 
 
 def _transformer(folder: Path, entry: dict[str, Any], rate: int, window: int) -> TransformerConfig:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from motet.errors import StartupError
 from motet.models.prompt import (
     NONE,
     Capabilities,
@@ -18,13 +17,12 @@ from motet.models.prompt import (
     SamplingParams,
     Script,
 )
+from motet.models.qwen3_tts.config import TASK_TYPES
 from motet.models.source import Source, read_json
 from motet.models.tokenizer import TextTokenizer
 
 SPEAKER = -3
 """In the talker's column: the clip's speaker vector goes here."""
-
-TASK_TYPES = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
 class QwenPrompter(Prompter):
@@ -32,8 +30,11 @@ class QwenPrompter(Prompter):
         self.config = read_json(source.folder / "config.json")
         self.talker = self.config["talker_config"]
         self.codec = read_json(source.folder / "speech_tokenizer/config.json")
-        if self.codec["model_type"] != "qwen3_tts_tokenizer_12hz":
-            raise StartupError(f"{source.name} is not a 12 Hz model, the only kind that is served.")
+        # Requests name a voice in lower case, but fine-tuning keeps the case that it was given.
+        self.speakers, self.dialects = (
+            {name.lower(): value for name, value in (self.talker.get(key) or {}).items()}
+            for key in ("spk_id", "spk_is_dialect")
+        )
         self._encode = TextTokenizer.from_qwen2_files(source.folder).encode
         self.capabilities = self._capabilities(read_json(source.folder / "generation_config.json"))
         self.pad, self.bos, self.eod, self.im_start, self.im_end = (
@@ -99,7 +100,7 @@ class QwenPrompter(Prompter):
     def _tags(self, script: Script) -> list[int]:
         ids, language = self.talker, script.language
         if script.voice and language in (None, "chinese"):
-            language = ids.get("spk_is_dialect", {}).get(script.voice) or language
+            language = self.dialects.get(script.voice) or language
         tags = [
             ids["codec_think_id" if language else "codec_nothink_id"],
             ids["codec_think_bos_id"],
@@ -110,7 +111,7 @@ class QwenPrompter(Prompter):
         if script.clip:
             tags.append(SPEAKER)
         elif script.voice:
-            tags.append(ids["spk_id"][script.voice])
+            tags.append(self.speakers[script.voice])
         return [*tags, ids["codec_pad_id"]]
 
     def _capabilities(self, generation: Mapping[str, Any]) -> Capabilities:
@@ -139,7 +140,7 @@ class QwenPrompter(Prompter):
                 secondary=params("subtalker_", "subtalker_dosample", 1.0),
             ),
             supports=frozenset(supports),
-            voices=tuple(self.talker.get("spk_id") or ()),
+            voices=tuple(self.speakers),
             languages=tuple(n for n in self.talker["codec_language_id"] if "dialect" not in n),
             task_type=task,
             needs_clip=task == "Base",

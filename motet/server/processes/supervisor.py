@@ -14,7 +14,7 @@ from motet.engine.cores import usable_cores
 from motet.engine.host import EngineProcess
 from motet.engine.messages import Loading, Ready
 from motet.errors import MotetError, StartupError
-from motet.models import registry
+from motet.models import catalog
 from motet.models.source import Source
 from motet.server.limits import DRAIN_SECONDS
 from motet.server.listener import listen, url_of
@@ -102,19 +102,21 @@ class Supervisor:
         self._engine = engine = await EngineProcess.start(settings)
         engine.on_loading = self._start_all_workers
         self._pool.grow(self._options.workers or 1)  # one answers probes until the device is known
-        source = await asyncio.to_thread(registry.find, settings.model, settings.codec)
+        source = await engine.find(settings)
         self._pool.prepare(source)
         info = await self._load(engine, source)
         await self._pool.wait_prepared()
         self._connect_workers(engine, info)
         for notice in {worker.notice for worker in self._pool if worker.notice}:
             logger.warning("%s", notice)
+        if info.real_time_factor > 1:
+            logger.warning("%s", catalog.too_slow(settings.model, info.real_time_factor))
         held = f", {info.memory_bytes / 1e9:.1f} GB of GPU tensors" if info.memory_bytes else ""
         workers = f", {self._pool.size} workers" if self._pool.size > 1 else ""
         logger.info(
             f"Ready after {time.monotonic() - began:.1f} s: {source.name} on {info.device} in"
-            f" {info.dtype}, {info.max_streams} streams, {info.kv_tokens:,} KV tokens{held}"
-            f"{workers}. Try it at {url}"
+            f" {info.dtype} with the {info.kernels} kernels, {info.max_streams} streams,"
+            f" {info.kv_tokens:,} KV tokens{held}{workers}. Try it at {url}"
         )
         return source, info
 
