@@ -27,6 +27,7 @@ spec:
             - secretRef: {name: motet, optional: true}
           ports: [{name: http, containerPort: 8000}]
           resources:
+            # Encoding takes cores. See "Cores" in docs/deployment.md, and MOTET_WORKERS.
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 1}
           # The port opens before the weights load, and /live passes while they do.
