@@ -14,9 +14,8 @@ MAX_WRITTEN, MAX_SPOKEN = 100, 200  # characters in one entry
 
 _LETTER = rf"[\w--[{UNSPACED}\p{{Thai}}]]"
 # A token is a word of a script that has spaces, a run of spaces, or any other character.
-_TOKEN = regex.compile(
-    rf"(?V1s)(?P<word>{_LETTER}{{1,{2 * MAX_WRITTEN}}})|[ {GAP}]{{1,{MAX_WRITTEN}}}|."
-)
+_TOKEN = regex.compile(rf"(?V1s){_LETTER}{{1,{2 * MAX_WRITTEN}}}|[ {GAP}]{{1,{MAX_WRITTEN}}}|.")
+_SIMPLE_WORD = re.compile(r"([A-Za-z]{1,100}+) ")
 _CONTRACTION = regex.compile(r"['’](?:t|d|m|re|ve|ll)(?=\W)")
 _INSIDE_WORD = regex.compile(rf"(?V1){_LETTER}")
 
@@ -36,6 +35,7 @@ class Lexicon:
             for token in _TOKEN.finditer(written)
             if token.end() < len(written)
         }
+        self.first_tokens = {_TOKEN.findall(written.lower())[0] for written in self._spoken}
 
     def find(self, written: str) -> str | None:
         return self._spoken.get(written, self._spoken.get(written.lower()))
@@ -55,7 +55,9 @@ class Pronouncer(Rewriter):
 
     def _step(self) -> None:
         char = self._text[self._at]
-        if self._model_tags and char in "<[" and (tag := self._match(self._model_tags)):
+        if (end := self._end_of_ordinary_words()) > self._at:
+            self._copy(end)
+        elif self._model_tags and char in "<[" and (tag := self._match(self._model_tags)):
             self._copy(tag.end())
         elif char.isspace():
             self._copy(self._at + 1)
@@ -63,6 +65,17 @@ class Pronouncer(Rewriter):
             self._replace(*entry)
         else:
             self._copy(self._token_end(self._at))
+
+    def _end_of_ordinary_words(self) -> int:
+        """The fast path: step over whole words with which no entry begins."""
+        end = self._at
+        while word := _SIMPLE_WORD.match(self._text, end):
+            token = word[1].lower()
+            for lexicon in self._lexicons:
+                if token in lexicon.first_tokens:
+                    return end
+            end = word.end()
+        return end
 
     def _longest_entry(self) -> tuple[int, str] | None:
         """Find the end of the longest entry that starts here, and what is spoken for it."""
@@ -83,13 +96,10 @@ class Pronouncer(Rewriter):
     def _token_end(self, start: int) -> int:
         token = _TOKEN.match(self._text, start)
         assert token
-        if token["word"] or token[0][0] in (" ", GAP):
+        is_word = _INSIDE_WORD.match(token[0])
+        if is_word or token[0][0] in (" ", GAP):
             after = self._peek(token.end())  # The token may go on in text that has not arrived.
-            if (
-                token["word"]
-                and after in "'’"
-                and (ending := self._match(_CONTRACTION, token.end()))
-            ):
+            if is_word and after in "'’" and (ending := self._match(_CONTRACTION, token.end())):
                 return ending.end()  # `don` is not in `don't`, but `nginx` is in `nginx's`.
         return token.end()
 

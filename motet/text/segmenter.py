@@ -29,7 +29,7 @@ MAX_GROWTH = 5
 """How many times longer pronunciations may make a text, beyond a first 20,000 characters."""
 
 _BUDGET_CHARACTERS = 20_000
-_READ_AT_ONCE = 700  # characters: the first segment must not wait for a long text to be cleaned
+_READ_AT_ONCE = 256  # characters: the first segment must not wait for a long text to be cleaned
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +112,7 @@ class Segmenter:
 
         Raises `RequestError` if tags or pronunciations ask for too much.
         """
-        while (cleaned := self._splitter.take() if self._splitter.text else None) is None:
+        while (cleaned := self._splitter.take() if self._splitter.may_cut else None) is None:
             if self._cleaned:
                 if pause := self._pass_on():
                     return pause

@@ -77,6 +77,8 @@ class Splitter:
         self.closed = False
         self.text = ""
         """What has been written and not taken."""
+        self.may_cut = False
+        """When this is false, `take` would return None."""
         self._candidates = _CANDIDATES.get(granularity)
         self._size = size
         self._language = language
@@ -87,9 +89,10 @@ class Splitter:
 
     def write(self, text: str) -> None:
         self.text += text
+        self.may_cut = True
 
     def close(self) -> None:
-        self.closed = True
+        self.closed = self.may_cut = True
 
     def take(self) -> str | None:
         """Return the next segment, or None until more is written or the text is closed."""
@@ -98,9 +101,11 @@ class Splitter:
         if cut is None and overflows:
             cut = self._last_cut(view)
         if cut is None and not (self.closed and view):
+            self.may_cut = False
             return None
         segment = view[:cut]
         self.text, self._searched = self.text[len(segment) :], 0
+        self.may_cut = bool(self.text)
         if not segment.isascii() or '"' in segment or self._open_quote:
             self._open_quote = open_quote(segment, self._open_quote)
         return segment
