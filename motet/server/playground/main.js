@@ -1,79 +1,56 @@
-// Connects to the server, offers what its model supports, and turns the form into a request.
+// Joins the parts of the page: the connection, the form, the voices and the player.
 
-import { call, curl, key } from "./api.js";
+import { curl, key } from "./api.js";
+import { recheckAfter, watch } from "./connection.js";
+import { offerNewVoice } from "./new-voice.js";
 import { $, reporting, show } from "./page.js";
-import { start, stop } from "./player.js";
-import { offerVoices } from "./voices.js";
-
-const NEUTRAL = { language: "auto", speed: 1 };
-
-/** The fields that the user has set. */
-function fields() {
-  const result = {};
-  for (const [name, text] of new FormData($("request"))) {
-    const control = $("request").elements[name];
-    if (!text || control.validity?.valid === false) continue;
-    let value = ["number", "range"].includes(control.type) ? Number(text) : text;
-    if (name === "seed") value = BigInt(text);
-    if (value !== NEUTRAL[name]) result[name] = value;
-  }
-  return result;
-}
-
-function refresh() {
-  show("count", `${[...$("input").value].length.toLocaleString("en")} / 20,000`);
-  show("speed-shown", `${Number($("speed").value).toFixed(2)}×`);
-  show("curl", curl(fields()));
-  show("copy", "Copy as curl");
-}
+import { seedOfTake, start, stop } from "./player.js";
+import { fields, offerSettings, validate } from "./request.js";
+import { listVoices, offerVoices } from "./voices.js";
 
 async function offer(model) {
-  for (const field of document.querySelectorAll("[data-needs]")) {
-    field.hidden = field.control.disabled = !model.supports.includes(field.dataset.needs);
+  offerSettings(model);
+  offerNewVoice(model, await offerVoices(model));
+  show("problem", ""); // it was about the server as it was before
+  if ($("studio").inert) {
+    $("studio").inert = false;
+    $("input").focus();
   }
-  for (const input of $("sampling").querySelectorAll("input")) {
-    input.placeholder = model.defaults[input.name] ?? input.placeholder;
-  }
-  $("language").replaceChildren(...["auto", ...model.languages].map((name) => new Option(name)));
-  await offerVoices(model);
 }
 
-async function connect() {
+/** Show the form as a curl command. It repeats the last take, until the form is changed. */
+function refresh() {
+  validate();
+  show("copy", "Copy as curl");
+  $("key-hint").hidden = !key.get();
   try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    await offer(model);
-    show("model", model.id);
-    $("model").className = "ready";
-    $("studio").inert = false;
-    $("open-key").hidden = !key.get();
-    $("key-dialog").close();
-    $("input").focus();
+    const request = fields();
+    const seed = request.seed ?? seedOfTake(request);
+    show("curl", curl(seed === undefined ? request : { ...request, seed }));
+    $("copy").disabled = false;
   } catch (error) {
-    if (error.status === 401) {
-      show("model", "Needs an API key");
-      show("key-problem", key.get() ? "The server did not accept that key." : "");
-      $("model").className = "";
-      $("open-key").hidden = false;
-      $("key-dialog").showModal();
-    } else {
-      show("model", error.message); // most often, the model is still loading
-      setTimeout(connect, 2000);
-    }
+    show("curl", error.message);
+    $("copy").disabled = true;
   }
+}
+
+/** Run a request, and bring the page up to date if its failure shows that it is not. */
+function requesting(action) {
+  return reporting("problem", async () => {
+    try {
+      await action();
+    } catch (error) {
+      recheckAfter(error);
+      if (error.code === "voice_not_found") await listVoices();
+      throw error;
+    }
+  });
 }
 
 $("request").onsubmit = (event) => {
   event.preventDefault();
-  reporting("problem", () => start(fields()));
+  requesting(() => start(fields(), refresh));
 };
-
-$("key-form").onsubmit = (event) => {
-  event.preventDefault();
-  key.set($("key").value.trim());
-  connect();
-};
-
-$("open-key").onclick = () => $("key-dialog").showModal();
 
 $("copy").onclick = () => {
   // `navigator.clipboard` does not exist over plain HTTP, which is how a GPU box is often reached.
@@ -82,8 +59,6 @@ $("copy").onclick = () => {
 };
 
 $("studio").oninput = refresh;
-// A browser cannot point at a bad value inside a closed section.
-$("sampling").addEventListener("invalid", () => ($("sampling").parentElement.open = true), true);
 
 document.onkeydown = (event) => {
   if (document.querySelector("dialog[open]") || $("studio").inert) return;
@@ -92,4 +67,4 @@ document.onkeydown = (event) => {
 };
 
 refresh();
-connect();
+watch(offer);

@@ -1,109 +1,152 @@
 // The audio card: it streams a request into a track, and shows the waveform and the figures.
 
-import { speak } from "./api.js";
+import { toJson } from "./api.js";
 import { $, show } from "./page.js";
-import { RATE, Track } from "./track.js";
+import { speak } from "./speech.js";
+import { RATE, Track, allowSound } from "./track.js";
+import { drawWaveform } from "./waveform.js";
 
-const BAR = 3; // pixels
-const PITCH = 5;
+const RETRY_MS = 100;
+const RETRY_FOR_MS = 3000;
 
-let track = null;
-let request = new AbortController();
+// A take is one request and its audio. A new take replaces the one on the card only with its
+// first sound, so a request that is refused loses nothing.
+let shown = null;
+let pending = null;
+let stopped = false; // by the user, who has not played it since
+let cancelledAt = -Infinity;
 let frame;
 
-export async function start(fields) {
+/** Speak `fields`. `onShown` is called when the new take replaces the old one. */
+export async function start(fields, onShown) {
   stop();
-  const { signal } = (request = new AbortController());
-  const mine = (track = new Track());
-  mine.play(0);
-  for (const figure of ["first-audio", "pace", "used-seed"]) show(figure, "–");
+  allowSound();
+  const seed = fields.seed ?? crypto.getRandomValues(new Uint32Array(1))[0];
+  const take = { fields, seed, track: new Track(), request: new AbortController(), ending: null };
+  pending = take;
   animate();
-  const began = performance.now();
   try {
-    const { seed, chunks } = await speak(fields, signal);
-    show("used-seed", seed);
-    for await (const samples of chunks) {
-      const elapsed = performance.now() - began;
-      if (!mine.length) show("first-audio", `${Math.round(elapsed)} ms`);
-      mine.append(samples);
-      show("pace", `${(mine.length / RATE / (elapsed / 1000)).toFixed(1)}×`);
-    }
+    await receiveWithRetries(take, onShown);
+    if (shown !== take) throw new Error("There is nothing to say in this text.");
+    take.ending ??= "complete";
   } catch (error) {
-    if (!signal.aborted) throw error;
+    if (take.request.signal.aborted) return;
+    take.ending = "broken";
+    throw error;
   } finally {
-    mine.growing = false;
+    if (pending === take) pending = null;
+    take.track.growing = false;
     animate();
   }
 }
 
 export function stop() {
-  if (!track?.growing && !track?.playing) return;
-  request.abort(); // closing the connection is what cancels the generation
-  track.pause();
+  const running = pending ?? (shown?.track.growing ? shown : null);
+  if (running) {
+    running.ending = "cut";
+    running.request.abort();
+    cancelledAt = performance.now();
+  }
+  if (running === shown || shown?.track.playing) stopped = true;
+  shown?.track.pause();
+  pending = null;
   animate();
+}
+
+/** Return the seed of the take on the card, if it was made from these fields. */
+export function seedOfTake(fields) {
+  return shown && toJson(shown.fields) === toJson(fields) ? shown.seed : undefined;
+}
+
+/** A small server may still be full of the take that has just been cancelled. */
+async function receiveWithRetries(take, onShown) {
+  while (true) {
+    try {
+      return await receive(take, onShown);
+    } catch (error) {
+      const justCancelled = performance.now() - cancelledAt < RETRY_FOR_MS;
+      if (error.code !== "overloaded" || !justCancelled || take.track.length) throw error;
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    }
+  }
+}
+
+async function receive(take, onShown) {
+  const { fields, seed, track, request } = take;
+  const began = performance.now();
+  for await (const { samples } of speak({ ...fields, seed }, request.signal)) {
+    request.signal.throwIfAborted();
+    const elapsed = performance.now() - began;
+    if (pending === take && samples.some(Boolean)) {
+      replaceShown(take, elapsed);
+      onShown();
+    }
+    track.append(samples);
+    if (shown === take) show("pace", `${(track.length / RATE / (elapsed / 1000)).toFixed(1)}×`);
+  }
+}
+
+function replaceShown(take, elapsed) {
+  shown?.track.pause();
+  [shown, pending, stopped] = [take, null, false];
+  show("first-audio", `${Math.round(elapsed)} ms`);
+  show("used-seed", `${take.seed}`);
+  take.track.play(0);
 }
 
 function animate() {
   cancelAnimationFrame(frame);
-  const busy = track.growing || track.playing;
+  const track = shown?.track;
+  const busy = pending || track?.growing || track?.playing;
   show("state", state());
-  show("length", track.length ? `${(track.length / RATE).toFixed(1)} s` : "–");
-  $("play").ariaLabel = track.playing ? "Pause" : "Play";
-  $("play").disabled = $("seek").disabled = !track.length;
-  $("download").disabled = !track.length || track.growing;
   if (!busy && document.activeElement === $("stop")) $("speak").focus();
   $("stop").disabled = !busy;
-  $("seek").value = (100 * track.position) / (track.length || 1);
+  if (track) {
+    show("length", `${(track.length / RATE).toFixed(1)} s`);
+    $("play").ariaLabel = track.playing ? "Pause" : "Play";
+    $("play").disabled = $("seek").disabled = false;
+    $("download").disabled = track.growing;
+    $("seek").value = (100 * track.position) / (track.length || 1);
+  }
   draw();
   if (busy) frame = requestAnimationFrame(animate);
 }
 
 function state() {
-  if (track.playing) return track.length ? "Playing" : "Waiting for audio…";
-  if (request.signal.aborted) return "Stopped";
-  if (!track.length) return "No audio";
-  return track.position < track.length ? "Paused" : "Finished";
+  if (pending) return "Waiting for audio…";
+  if (!shown) return "Nothing spoken yet";
+  const { track, ending } = shown;
+  const atEnd = track.position >= track.length;
+  if (ending === "broken") return "Broken off";
+  if (track.playing) return atEnd ? "Waiting for audio…" : "Playing";
+  if (stopped) return "Stopped";
+  if (!atEnd || track.growing) return "Paused";
+  return ending === "complete" ? "Finished" : "Finished (cut short)";
 }
 
 function draw() {
-  const canvas = $("waveform");
-  const { clientWidth: width, clientHeight: height } = canvas;
-  canvas.width = width * devicePixelRatio;
-  canvas.height = height * devicePixelRatio;
-  const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.fillStyle = getComputedStyle(canvas).color;
-  const peaks = track?.peaks ?? [];
-  const bars = Math.floor(width / PITCH);
-  const loudest = peaks.reduce((a, b) => Math.max(a, b), 0.1);
-  const played = track?.length ? (bars * track.position) / track.length : 0;
-  for (let bar = 0; bar < bars; bar++) {
-    const first = Math.floor((bar * peaks.length) / bars);
-    const last = Math.ceil(((bar + 1) * peaks.length) / bars);
-    const size = Math.max(BAR, (height * Math.max(...peaks.slice(first, last))) / loudest);
-    pen.globalAlpha = bar < played ? 1 : 0.3;
-    pen.beginPath();
-    pen.roundRect(bar * PITCH, (height - size) / 2, BAR, size, BAR / 2);
-    pen.fill();
-  }
+  drawWaveform($("waveform"), shown?.track);
 }
 
 $("stop").onclick = stop;
 
 $("play").onclick = () => {
+  const { track } = shown;
+  stopped = false;
   if (track.playing) track.pause();
   else track.play(track.position < track.length || track.growing ? track.position : 0);
   animate();
 };
 
 $("seek").oninput = () => {
-  track.seek(Math.round((track.length * $("seek").value) / 100));
+  shown.track.seek(Math.round((shown.track.length * $("seek").value) / 100));
   animate();
 };
 
 $("download").onclick = () => {
-  const href = URL.createObjectURL(track.wav());
-  Object.assign(document.createElement("a"), { href, download: "speech.wav" }).click();
+  const href = URL.createObjectURL(shown.track.wav());
+  const download = shown.ending === "complete" ? "speech.wav" : "speech-incomplete.wav";
+  Object.assign(document.createElement("a"), { href, download }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 };
 

@@ -1,18 +1,25 @@
 // One reply's audio: it plays while it grows, and can be paused, replayed and saved.
 
 export const RATE = 24000;
-const CUSHION = 0.06; // seconds between starting and sounding, to ride out uneven arrival
-const LONGEST_CUSHION = 2;
+const PREBUFFER = 0.06; // seconds between starting and sounding, to ride out uneven arrival
+const LONGEST_PREBUFFER = 2;
 const PEAK_SAMPLES = 240;
 
-let context; // made at the first click, when browsers allow sound
+let context;
+
+/** Call this in a click or a key press: only then do browsers allow sound. */
+export function allowSound() {
+  // At the audio's own rate the chunks join exactly; resampled one by one, they would click.
+  context ??= new AudioContext({ sampleRate: RATE });
+  context.resume();
+}
 
 export class Track {
   length = 0; // samples
   peaks = []; // of each PEAK_SAMPLES, from 0 to 1
   growing = true;
   #chunks = [];
-  #cushion = CUSHION;
+  #prebuffer = PREBUFFER;
   #sources = new Set();
   #origin = null; // the context's clock, in samples, at our sample 0; null while paused
   #from = 0; // where playing began, or where it is paused
@@ -31,8 +38,8 @@ export class Track {
     if (this.#origin !== null) {
       if (this.position >= this.length) {
         // It had run dry. From a slow server, a few long pauses sound better than many short ones.
-        this.#begin(this.length, this.#cushion);
-        this.#cushion = Math.min(3 * this.#cushion, LONGEST_CUSHION);
+        this.#begin(this.length, this.#prebuffer);
+        this.#prebuffer = Math.min(3 * this.#prebuffer, LONGEST_PREBUFFER);
       }
       this.#schedule(samples, this.length);
     }
@@ -44,11 +51,9 @@ export class Track {
   }
 
   play(from) {
-    // At the audio's own rate the chunks join exactly; resampled one by one, they would click.
-    context ??= new AudioContext({ sampleRate: RATE });
-    context.resume();
+    allowSound();
     this.pause();
-    this.#begin(from, CUSHION);
+    this.#begin(from, PREBUFFER);
     let offset = 0;
     for (const chunk of this.#chunks) {
       const skip = Math.max(0, from - offset);
@@ -77,9 +82,9 @@ export class Track {
     return new Blob([...header, ...this.#chunks], { type: "audio/wav" });
   }
 
-  #begin(from, cushion) {
+  #begin(from, prebuffer) {
     this.#from = from;
-    this.#origin = Math.round((context.currentTime + cushion) * RATE) - from;
+    this.#origin = Math.round((context.currentTime + prebuffer) * RATE) - from;
   }
 
   #schedule(samples, offset) {

@@ -4,67 +4,18 @@ import asyncio
 import itertools
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
 import soundfile
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
-from tests.servers import FIXTURES, PATIENCE, start_server
+from tests.clients.playground.driving import CLIP, ENDLESS, button, enter
+from tests.servers import FIXTURES
 
 pytestmark = pytest.mark.clients
 
-CLIP = FIXTURES / "qwen3-tts/clips/a.wav"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> & "quoted"'
-FLAGS = [
-    "--disable-quic",
-    "--use-fake-device-for-media-stream",  # a microphone that beeps
-    "--use-fake-ui-for-media-stream",
-]
-# Notes what the page hands to the loudspeaker, as [when, seconds], and how much of it is unplayed.
-LISTEN = """
-window.heard = { chunks: [], sounding: 0 };
-const start = AudioBufferSourceNode.prototype.start;
-AudioBufferSourceNode.prototype.start = function (when) {
-  heard.chunks.push([when, this.buffer.duration]);
-  heard.sounding++;
-  this.addEventListener("ended", () => heard.sounding--);
-  start.call(this, when);
-};
-"""
-
-expect.set_options(timeout=1000 * PATIENCE)
-
-
-@pytest.fixture
-async def page():
-    chromium = shutil.which("chromium")
-    assert chromium, "run these tests with .ci/clients"
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = await browser.new_page(permissions=["clipboard-read"])
-        page.set_default_timeout(1000 * PATIENCE)
-        errors, urls = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        await page.add_init_script(LISTEN)
-        yield page
-        await browser.close()
-    assert not errors
-    assert not [url for url in urls if not re.match(r"(blob:)?http://127\.0\.0\.1:|data:", url)]
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-async def enter(page, server, key=None):
-    await page.goto(server.url)
-    if key:
-        await page.get_by_label("Key", exact=True).fill(key)
-        await page.keyboard.press("Enter")
-    await expect(page.get_by_label("Text", exact=True)).to_be_focused()
 
 
 async def test_a_sentence_is_typed_played_and_saved(page, speaking, key, check_says, tmp_path):
@@ -95,7 +46,7 @@ def gaps(chunks):
 
 async def test_it_plays_while_it_streams_and_stop_cancels_the_request(page, speaking, key):
     await enter(page, speaking, key)
-    await page.get_by_label("Text", exact=True).fill("This goes on and on. " * 900)
+    await page.get_by_label("Text", exact=True).fill(ENDLESS)
     before = speaking.metric("requests_total", outcome="cancelled")
     await button(page, "Speak").click()
     await expect(page.locator("#state")).to_have_text("Playing")
@@ -185,16 +136,18 @@ async def test_a_voice_is_recorded(page, cloning, key):
         ("higgs-tts/tiny-tied", set(), "Clip"),
     ],
 )
-async def test_it_offers_what_the_model_supports_at_a_phones_width(page, model, offered, source):
+async def test_it_offers_what_the_model_supports_at_a_phones_width(
+    page, servers, model, offered, source
+):
     await page.set_viewport_size({"width": 340, "height": 700})
-    with start_server(model if model == "demo" else FIXTURES / model) as server:
-        await enter(page, server)
-        assert await page.evaluate("document.documentElement.scrollWidth") == 340
-        assert await visible(page, "Language", "Instructions") == offered
-        await expect(page.get_by_role("radio", checked=True)).to_have_count(1)
-        await expect(button(page, "Delete")).to_be_hidden()
-        await button(page, "New voice").click()
-        assert await visible(page, "Another name for", "How it sounds", "Clip") == {source}
+    server = servers(model if model == "demo" else FIXTURES / model)
+    await enter(page, server)
+    assert await page.evaluate("document.documentElement.scrollWidth") == 340
+    assert await visible(page, "Language", "Instructions") == offered
+    await expect(page.get_by_role("radio", checked=True)).to_have_count(1)
+    await expect(button(page, "Delete")).to_be_hidden()
+    await button(page, "New voice").click()
+    assert await visible(page, "Another name for", "How it sounds", "Clip") == {source}
 
 
 async def visible(page, *labels):
