@@ -1,13 +1,14 @@
 """The engine's process as its parent sees it: starting it, watching it and ending it."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from typing import Self
 
 from motet.engine.child import Child
 from motet.engine.endpoint import Endpoint
-from motet.engine.messages import Attach, Fatal, Loading, Ready, Stats
+from motet.engine.messages import Attach, Fatal, Loading, Logged, Ready, Stats
 from motet.engine.settings import Settings
 from motet.errors import StartupError
 from motet.models import registry
@@ -15,6 +16,8 @@ from motet.models.source import Source
 
 STUCK_SECONDS = 60.0
 """A loaded engine reports every second. One that is silent for this long is taken for dead."""
+
+logger = logging.getLogger("motet")
 
 
 class EngineProcess:
@@ -86,8 +89,7 @@ class EngineProcess:
         self._note_lost()
         await self._child.wait()
 
-    def _receive(self, message: Loading | Ready | Stats | Fatal) -> None:
-        self._silent_seconds = 0
+    def _receive(self, message: Loading | Ready | Stats | Logged | Fatal) -> None:
         match message:
             case Loading():
                 self._device_checked.set()
@@ -96,7 +98,10 @@ class EngineProcess:
                 self.info = message
                 self._settled.set()
             case Stats():
+                self._silent_seconds = 0
                 self.on_stats(message)
+            case Logged():
+                logger.log(message.level, "%s", message.text)
             case Fatal():
                 self._kill(message.message)
 

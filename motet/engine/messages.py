@@ -168,6 +168,14 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True)
+class Logged:
+    """A log record. The parent writes it, so a log that nobody reads cannot block the engine."""
+
+    level: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Fatal:
     """The engine cannot start or go on."""
 
@@ -181,4 +189,4 @@ class TakenElsewhere:
     places: int
 
 
-Event: TypeAlias = Loading | Ready | Audio | Finished | Failed | Encoded | Stats | Fatal
+Event: TypeAlias = Loading | Ready | Audio | Finished | Failed | Encoded | Stats | Logged | Fatal

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -82,13 +83,23 @@ def test_health_waits_for_warm_up_and_a_dead_engine_ends_everything_visibly(endl
 
 @pytest.mark.slow
 def test_a_stuck_engine_is_taken_for_dead(endless):
-    with start_server(endless, command=impatient(host__STUCK_SECONDS=2)) as server:
+    with start_server(endless, command=impatient(host__STUCK_SECONDS=4)) as server:
         pid = engine_pid(server)
         with engine_frozen(server):
             assert error_of(server.speak()) == (500, "generation_failed", None)
             assert probe(server, "/live") == (503, "failed")
             assert server.process.wait(PATIENCE) == 1
             assert not is_running(pid)
+        assert "made no progress" in server.log()
+
+
+@pytest.mark.slow
+def test_a_frozen_engine_is_noticed_though_no_client_waits(endless):
+    with start_server(endless, command=impatient(host__STUCK_SECONDS=4)) as server:
+        time.sleep(5)  # an idle engine is not a stuck one
+        assert probe(server, "/live") == (200, "ready")
+        with engine_frozen(server):
+            assert server.process.wait(PATIENCE) == 1
         assert "made no progress" in server.log()
 
 

@@ -1,6 +1,7 @@
 """The engine's process: it loads a checkpoint onto the device, and then runs the loop."""
 
 import gc
+import logging
 import socket
 import sys
 from threading import Event
@@ -13,7 +14,7 @@ from motet.engine.core.clips import ClipWorker
 from motet.engine.core.link import Link
 from motet.engine.core.loop import serve
 from motet.engine.core.startup import start_engine
-from motet.engine.messages import Fatal, Loading
+from motet.engine.messages import Fatal, Loading, Logged
 from motet.engine.settings import Settings
 from motet.errors import StartupError
 
@@ -22,6 +23,8 @@ def main(parent: socket.socket, settings: Settings) -> None:
     """Run until the parent ends this process. `motet.engine.child` calls this."""
     sys.setswitchinterval(1e-4)
     link = Link(parent)
+    logging.getLogger("motet").addHandler(_LogToParent(link))
+    logging.getLogger("motet").setLevel(logging.INFO)
     try:
         backend = choose_backend(settings)
     except StartupError as error:
@@ -43,6 +46,15 @@ def main(parent: socket.socket, settings: Settings) -> None:
         link.places = built.ready.max_streams + settings.max_queue
         link.send([built.ready])
         serve(link, built.batcher, clips)
+
+
+class _LogToParent(logging.Handler):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._link.send([Logged(record.levelno, self.format(record))])
 
 
 def _fail(link: Link, message: str) -> NoReturn:

@@ -28,6 +28,9 @@ from motet.server.processes.handle import Stage
 from motet.server.processes.pool import WorkerPool
 from motet.server.web import PARTING_SECONDS
 
+RELOAD_SECONDS = 600.0
+"""A reload that takes longer has hung. Probes cannot show that, since the server stays ready."""
+
 logger = logging.getLogger("motet")
 
 
@@ -83,6 +86,7 @@ class Supervisor:
             if self._engine:
                 await self._engine.close()
         if not self._pool.serving:
+            logging.shutdown()
             os._exit(0)  # a download cannot be interrupted, and a usual exit would wait for it
 
     def _note_signal(self) -> None:
@@ -178,9 +182,8 @@ class Supervisor:
                 continue
             began = time.monotonic()
             try:
-                self._engine = await EngineProcess.start(self._options.engine)
-                info = await self._load(self._engine, source)
-            except (StartupError, OSError) as error:
+                info = await self._reload(source)
+            except StartupError as error:
                 logger.error("The model could not be loaded again. %s", error)
                 await self._close_engine()
                 for worker in pool:
@@ -189,6 +192,16 @@ class Supervisor:
             else:
                 logger.info("Loaded the model again in %.1f s.", time.monotonic() - began)
                 return info
+
+    async def _reload(self, source: Source) -> Ready:
+        try:
+            async with asyncio.timeout(RELOAD_SECONDS):
+                self._engine = await EngineProcess.start(self._options.engine)
+                return await self._load(self._engine, source)
+        except TimeoutError:
+            raise StartupError(f"It had not loaded after {RELOAD_SECONDS:.0f} s.") from None
+        except OSError as error:
+            raise StartupError(f"Its process could not be started: {error}.") from error
 
     async def _drain(self, serving: asyncio.Task[None]) -> float:
         """Let accepted work finish. Return the seconds that are left for its last bytes."""
