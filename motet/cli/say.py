@@ -106,15 +106,16 @@ def say(
 
 def _read(text: str | None, file: Path | None, encoding: str) -> str:
     from motet.library import files
+    from motet.text.unwrap import unwrap
 
     if text is not None and file is not None:
         raise MotetError("Give a text or --file, not both.")
     if file not in (None, _STANDARD):
-        text = files.unwrap(files.decode_text(files.read_bytes(file), encoding, str(file)))
+        text = unwrap(files.decode_text(files.read_bytes(file), encoding, str(file)))
     elif text is None and file is None and sys.stdin.isatty():
         raise MotetError("Give a text, a file with --file, or pipe the text in.")
     elif text is None or text == "-":
-        text = files.unwrap(files.decode_text(sys.stdin.buffer.read(), encoding, "The input"))
+        text = unwrap(files.decode_text(sys.stdin.buffer.read(), encoding, "The input"))
     elif os.path.isfile(text):  # noqa: PTH113 (a Path raises for a long text)
         typer.echo(f"Saying the name itself. To read the file, use --file {text}", err=True)
     if not text.strip():

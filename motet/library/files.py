@@ -11,21 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import regex
-
 from motet.audio.formats import FORMATS
 from motet.errors import MotetError
 
 _EXTENSIONS: dict[str, str] = {name: name for name in FORMATS} | {"ogg": "opus", "ulaw": "mulaw"}
 # How documents begin: ZIP (EPUB, DOCX, ODT), PDF, old Office files, RTF, and gzip.
 _DOCUMENTS = (b"PK\x03\x04", b"%PDF-", b"\xd0\xcf\x11\xe0", b"{\\rtf", b"\x1f\x8b")
-
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uff65ー]"
-_JOINS = regex.compile(
-    rf"(?<={_UNSPACED})\n+(?={_UNSPACED})|(?<=\w-)\n(?=\w)"  # a wrap that stands for no space
-)
-_ENDED = regex.compile(r"(?r)[\p{Sentence_Terminal}…][\p{Pe}\p{Quotation_Mark}]*")
-_LONGEST_HEADING = 60
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
@@ -50,23 +41,6 @@ def decode_text(data: bytes, encoding: str, name: str) -> str:
     if "\0" in text:
         raise MotetError(f"{name} holds NUL bytes, so it is not {encoding.upper()} text. {hint}")
     return text.replace("\ufeff", "")
-
-
-def unwrap(text: str) -> str:
-    """Prose without its layout, so that it is spoken alike however it was saved.
-
-    Only a heading keeps the blank line after it: it has no full stop to tell it from what follows.
-    """
-    blocks = [block for block in regex.split(r"\n{2,}", _tidy(text)) if block]
-    parts, fresh = [], True
-    for block, following in zip(blocks, [*blocks[1:], ""], strict=False):
-        ended = bool(_ENDED.match(block))
-        alone = fresh and "\n" not in block and len(block) <= _LONGEST_HEADING
-        heading = alone and not ended and block[-1] not in ",，、" and not following[:1].islower()
-        parts += [block, "\0" if heading else "\n"]
-        fresh = heading or ended
-    joined = _JOINS.sub("", "".join(parts[:-1]))
-    return joined.replace("\n", " ").replace("\0", "\n\n")
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
@@ -163,7 +137,3 @@ def _publish(contents: io.FileIO, target: Path) -> None:
         unfinished.replace(target)
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-def _tidy(text: str) -> str:
-    return "\n".join(" ".join(line.split()) for line in text.splitlines()).strip()

@@ -106,6 +106,8 @@ class Script:
     non_streaming_mode: bool | None = None
     """None is the checkpoint's default."""
     duration_tokens: int | None = None
+    markup_free: bool = False
+    """Every character of `text` is meant, so a family's own normaliser must not strip Markdown."""
     live: bool = False
     """`text` is only the beginning: more follows through `Prompter.more`."""
 

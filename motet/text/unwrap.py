@@ -30,18 +30,21 @@ def unwrap(text: str) -> str:
     lines = [" ".join(line.split()) for line in text.strip().split("\n")]
     if _is_double_spaced(lines):
         lines = re.sub(r"\n\n(\n?)\n*", r"\n\1", "\n".join(lines)).split("\n")
+    blocks = [list(group) for has_text, group in groupby(lines, key=bool) if has_text]
+    # A file that is wrapped to an unusual width shows that in its longer paragraphs.
+    widths = [_margin(block, _USUAL_MARGINS) for block in blocks]
+    narrowest = min(filter(None, widths), default=_USUAL_MARGINS.start)
+    margins = range(min(narrowest, _USUAL_MARGINS.start), _USUAL_MARGINS.stop)
     paragraphs, in_code = [], False
-    for has_text, group in groupby(lines, key=bool):
-        if has_text:
-            block = list(group)
-            margin = _margin(block)
-            parts = [block[0]]
-            in_code ^= bool(_FENCE.match(block[0]))
-            for line, following in pairwise(block):
-                wrapped = not in_code and margin and _is_wrapped(line, following, margin)
-                parts += _joined(line, following) if wrapped else ("\n", following)
-                in_code ^= bool(_FENCE.match(following))
-            paragraphs.append("".join(parts))
+    for block in blocks:
+        margin = _margin(block, margins)
+        parts = [block[0]]
+        in_code ^= bool(_FENCE.match(block[0]))
+        for line, following in pairwise(block):
+            wrapped = not in_code and margin and _is_wrapped(line, following, margin)
+            parts += _joined(line, following) if wrapped else ("\n", following)
+            in_code ^= bool(_FENCE.match(following))
+        paragraphs.append("".join(parts))
     return "\n\n".join(paragraphs)
 
 
@@ -53,13 +56,13 @@ def _is_double_spaced(lines: list[str]) -> bool:
     return 2 * sum(_breaks_sentence(*pair) for pair in pairs) >= max(3, len(pairs) - 1)
 
 
-def _margin(block: list[str]) -> int | None:
+def _margin(block: list[str], likely_margins: range) -> int | None:
     """Return the width to which a paragraph was wrapped, or None if it does not look wrapped."""
     widest = max(map(len, block))
     evidence = (
-        widest in _USUAL_MARGINS,
+        widest in likely_margins,
         bool(_ENDS_SENTENCE.match(block[-1])),
-        any(_breaks_sentence(*pair) for pair in pairwise(block)),
+        any(_breaks_sentence(*pair) or _breaks_item(*pair) for pair in pairwise(block)),
     )
     return widest if sum(evidence) >= 2 else None
 
@@ -70,6 +73,10 @@ def _breaks_sentence(line: str, following: str) -> bool:
     if _UNSPACED.match(line[-1]):
         return bool(_UNSPACED.match(following))
     return " " in line and _unquoted(following)[:1].islower()
+
+
+def _breaks_item(line: str, following: str) -> bool:
+    return bool(_ITEM.match(line)) and not _ITEM.match(following)
 
 
 def _is_wrapped(line: str, following: str, margin: int) -> bool:

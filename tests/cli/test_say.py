@@ -60,7 +60,7 @@ def test_a_mistake_is_explained_before_any_model_is_loaded(
 
 @pytest.mark.slow
 def test_an_argument_a_windows_file_and_standard_input_are_spoken_alike(tmp_path):
-    untidy = "\r\n" + TEXT.replace(" at ", " at\r\n").replace(". ", ".\r\n\r\n") + "\r\n"
+    untidy = "\r\n" + TEXT.replace(" at ", " at\r\n").replace(". ", ". \r\n") + "\r\n"
     (tmp_path / "old.txt").write_bytes(untidy.encode("cp1252"))
     done = say(TEXT, "-o", tmp_path / "clean.wav")
     with wave.open(str(tmp_path / "clean.wav")) as file:

@@ -1,5 +1,4 @@
 import os
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -7,44 +6,11 @@ import pytest
 from motet.errors import MotetError
 from motet.library import files
 
-HEADING = "Chapter One"
-FIRST = "It was a well-known fact that nobody in the café had ever seen Dr. Lee before nine."
-SECOND = "“Where is he?” asked the waiter, and I said that I did not know."
-CLEAN = f"{HEADING}\n\n{FIRST}\n\n{SECOND}\n"
-
-
-def wrapped(width):
-    return "\n\n".join(textwrap.fill(part, width) for part in (HEADING, FIRST, SECOND))
+CLEAN = "“Where is the café?” he asked.\n"
 
 
 def read(data, encoding="utf-8"):
-    return files.unwrap(files.decode_text(data, encoding, "book.txt"))
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        CLEAN,
-        "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", " \t\n  "),
-        CLEAN.replace(".\n\n", ".\n"),
-        "\n\n" + CLEAN.replace("\n", "\n \n\n"),
-        wrapped(40).replace("\n", "\r\n\r\n"),
-        *map(wrapped, range(12, 80, 3)),
-    ],
-    ids=lambda _: "",
-)
-def test_a_text_reads_the_same_however_it_was_saved(saved):
-    assert read(saved.encode()) == f"{HEADING}\n\n{FIRST} {SECOND}"
-
-
-def test_a_wrap_adds_no_space_to_chinese_or_japanese_but_does_to_korean():
-    assert (
-        read("今天天\n气很好。\n\nこんに\nちは。\n오늘\n날씨".encode())
-        == "今天天气很好。こんにちは。 오늘 날씨"
-    )
+    return files.decode_text(data, encoding, "book.txt")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "gb18030"])

@@ -112,7 +112,7 @@ def _form(script: Script, text: str) -> str:
         "Sound Event": None,
         "Ambient Sound": None,
         "Language": language,
-        "Text": tidy(text),
+        "Text": tidy(text, script.markup_free),
     }
     return "".join(f"\n- {name}:\n{value}" for name, value in fields.items()) + "\n</user_inst>"
 

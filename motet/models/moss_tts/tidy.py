@@ -2,8 +2,9 @@
 
 It expands no numbers, and it writes Chinese punctuation into any language, as the model expects.
 
-Some patterns end in a second branch that only steps over text. It stands where a failure at one
-position implies failure at the following ones, which would otherwise each scan the same run again.
+Some patterns end in a second branch that only steps over text. It is there for speed: when the
+first branch fails at the start of a run, it would fail at each later position in the run too, and
+would scan the rest of the run each time.
 """
 
 import re
@@ -59,8 +60,10 @@ SPACING = _rules(
     (rf"(?<![{PATH}]){HOLDS_LETTER}[{PATH}]++(?=[{CJK}])", r"\g<0> "),
     (rf"{GAP}(?=[，。！？；：、”’」』】）》,.;!?])|(?<=[（【「『《“‘，。！？；：、])\s+", ""),
 )
+ARROW = r"(?:<[-=]+>?|(?<![-=])[-=]++>|[→←↔⇒⇐⇔⟶⟵⟷⟹⟸⟺↦↤↪↩])\s*"
+ARROWS = _rules((rf"(?:{GAP})?{ARROW}", "，"))
+ARROWS_BUT_NOT_COMPARISONS = _rules((rf"(?:{GAP})?(?!<=(?![=>])){ARROW}", "，"))
 PUNCTUATION = _rules(
-    (rf"(?:{GAP})?(?:<[-=]+>?|(?<![-=])[-=]++>|[→←↔⇒⇐⇔⟶⟵⟷⟹⟸⟺↦↤↪↩])\s*", "，"),
     (rf"(?:{GAP})?{DASHES}\s*", "。"),
     (r"\.{3,}|…{2,}", "。"),
     (r"[。．]{2,}", "。"),
@@ -71,13 +74,17 @@ PUNCTUATION = _rules(
 )
 
 
-def tidy(text: str) -> str:
-    text, shielded = _shield(_one_line(_visible(text)))
+def tidy(text: str, markup_free: bool = False) -> str:
+    """The official processor takes the `1989.` that opens a line for a list's number, and `<=` for
+    an arrow, and drops both. In text that is `markup_free`, they are kept.
+    """
+    text, shielded = _shield(_one_line(_visible(text), markup_free))
     text = _apply(SPACING, text)
     for _ in range(2):  # the second frees an aside that follows another
         text = ASIDE.sub(lambda m: f"{m[1]}{m[2]}。" if m[2] else m[0], text)
     text = TITLE.sub(lambda m: m[1] + m[2] if m[2] else m[0], text)
-    return _apply(PUNCTUATION + SPACING, text).translate(shielded)
+    arrows = ARROWS_BUT_NOT_COMPARISONS if markup_free else ARROWS
+    return _apply(arrows + PUNCTUATION + SPACING, text).translate(shielded)
 
 
 def _visible(text: str) -> str:
@@ -85,10 +92,10 @@ def _visible(text: str) -> str:
     return "".join(c for c in text if c in "\n\t" or unicodedata.category(c)[0] != "C")
 
 
-def _one_line(markdown: str) -> str:
+def _one_line(markdown: str, markup_free: bool) -> str:
     text = LINK.sub(lambda m: f"{m[1]} {m[2]}" if m[2] else m[0], markdown)
     lines = filter(None, map(str.strip, text.splitlines()))
-    return "。".join(LINE_MARKS.sub("", line, count=1) for line in lines)
+    return "。".join(line if markup_free else LINE_MARKS.sub("", line, count=1) for line in lines)
 
 
 def _shield(text: str) -> tuple[str, dict[int, str]]:

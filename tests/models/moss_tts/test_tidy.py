@@ -20,6 +20,13 @@ def test_a_shield_never_shows_and_cannot_be_typed(text):
     assert tidy(text) == text
 
 
+@pytest.mark.parametrize(
+    "text", ["1989. That was the year.", "2 * 3 * 4", "a < b <= c", "C# snake_case", "> 5", "- 5"]
+)
+def test_text_without_markup_keeps_every_character(text):
+    assert tidy(text, markup_free=True) == text
+
+
 def test_private_use_characters_do_not_pass_for_shields():
     assert tidy("v2.3 \U000f0000then") == "v2.3 then"
 
