@@ -11,12 +11,25 @@ import pickle
 import signal
 import socket
 import sys
+import weakref
 from collections.abc import Mapping
 from importlib import import_module
+from io import FileIO
 from threading import Thread
 from typing import Self
 
 COMMAND = (sys.executable, "-P", "-m", __spec__.name)
+
+_lifelines: weakref.WeakSet[FileIO] = weakref.WeakSet()
+
+
+def _close_lifelines() -> None:
+    """A fork of a program that uses the library must not keep that program's engine alive."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_close_lifelines)
 
 
 class Child:
@@ -28,7 +41,8 @@ class Child:
         self.pid = process.pid
         self.socket = connection
         self._process = process
-        self._lifeline = os.fdopen(lifeline, "wb")
+        self._lifeline = FileIO(lifeline, "w")
+        _lifelines.add(self._lifeline)
 
     @classmethod
     async def start(
