@@ -1,4 +1,4 @@
-"""The flags that several commands share. Each flag is also a `MOTET_*` variable."""
+"""The flags that several commands share. Each of the engine's is also a `MOTET_*` variable."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from motet.engine.settings import Settings
+from motet.errors import MotetError
 from motet.voices import folder
 
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
@@ -47,6 +48,44 @@ VoicesDir = Annotated[
 DEFAULT_VOICES_DIR = folder.DEFAULT_PATH
 
 
+def _speech_fields(
+    *,
+    voice: Annotated[str | None, typer.Option(help="A preset or a stored voice.")] = None,
+    clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
+    transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
+    language: Annotated[str | None, typer.Option(help="An English name or ISO code.")] = None,
+    instructions: Annotated[
+        str | None, typer.Option(help="The style. VoiceDesign adds it to the voice's description.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeats a result.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    speed: Annotated[
+        float | None, typer.Option(help="Tempo, 0.25 to 4, at unchanged pitch.", show_default="1")
+    ] = None,
+    sample_rate: Annotated[int | None, typer.Option(help="In Hz.", show_default="24000")] = None,
+) -> dict[str, Any]:
+    """Turn the flags that say how a text is spoken into request fields. None means not given."""
+    if transcript and not clip:
+        raise MotetError("--transcript needs --clip.")
+    return {
+        "voice": voice,
+        "ref_audio": clip,
+        "ref_text": transcript,
+        "language": language,
+        "instructions": instructions,
+        "seed": seed,
+        "temperature": temperature,
+        "speed": speed,
+        "sample_rate": sample_rate,
+    }
+
+
+def speech_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `fields` parameter with the flags that say how a text is spoken."""
+    flags = list(inspect.signature(_speech_fields).parameters.values())
+    return _with_flags(command, "fields", flags, _speech_fields)
+
+
 def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's `settings` parameter with one flag for each field of `Settings`."""
     types = typing.get_type_hints(Settings)
@@ -59,12 +98,22 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         )
         for field in dataclasses.fields(Settings)
     ]
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    return _with_flags(command, "settings", flags, Settings)
+
+
+def _with_flags(
+    command: Callable[..., None],
+    name: str,
+    flags: list[inspect.Parameter],
+    build: Callable[..., object],
+) -> Callable[..., None]:
+    """Give a command `flags` in place of its parameter `name`, which `build` makes from them."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != name]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        settings = Settings(**{flag.name: arguments.pop(flag.name) for flag in flags})
-        command(settings=settings, **arguments)
+        value = build(**{flag.name: arguments.pop(flag.name) for flag in flags})
+        command(**{name: value}, **arguments)
 
     run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}

@@ -5,11 +5,11 @@ import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, engine_flags
+from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, engine_flags, speech_flags
 from motet.engine.settings import Settings
 from motet.errors import MotetError
 
@@ -17,6 +17,7 @@ _STANDARD = Path("-")
 
 
 @engine_flags
+@speech_flags
 def say(
     text: Annotated[
         str | None, typer.Argument(help="What to say. '-', or none, reads standard input.")
@@ -32,19 +33,9 @@ def say(
         Path | None, typer.Option("--file", "-f", help="A text file to read, of any length.")
     ] = None,
     encoding: Annotated[str, typer.Option(help="The text encoding of the input.")] = "utf-8",
-    voice: Annotated[str | None, typer.Option(help="A preset or a stored voice.")] = None,
-    clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
-    transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
-    language: Annotated[str | None, typer.Option(help="An English name or ISO code.")] = None,
-    instructions: Annotated[
-        str | None, typer.Option(help="The style. VoiceDesign adds it to the voice's description.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeats a result.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    speed: Annotated[float, typer.Option(help="Tempo, 0.25 to 4, at unchanged pitch.")] = 1.0,
     format: Annotated[str | None, typer.Option(help="Overrides the extension.")] = None,
-    sample_rate: Annotated[int | None, typer.Option(help="In Hz.", show_default="24000")] = None,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    fields: dict[str, Any],
     settings: Settings,
 ) -> None:
     """Speak a text, a text file or standard input into an audio file."""
@@ -58,24 +49,11 @@ def say(
     piped = output == _STANDARD
     if piped and sys.stdout.isatty():
         raise MotetError("Audio would be written to the terminal. Name a file with --output.")
-    if transcript and not clip:
-        raise MotetError("--transcript needs --clip.")
     if not piped:
-        files.check_not_input(output, clip, file, "/dev/stdin")
-    options = parse_options(  # whatever can be refused without the model is refused first
-        {
-            "response_format": format or ("wav" if piped else files.format_of(output)),
-            "voice": voice,
-            "ref_audio": clip,
-            "ref_text": transcript,
-            "language": language,
-            "instructions": instructions,
-            "seed": seed,
-            "temperature": temperature,
-            "speed": speed,
-            "sample_rate": sample_rate,
-        }
-    ).model_dump(exclude_unset=True)
+        files.check_not_input(output, fields["ref_audio"], file, "/dev/stdin")
+    fields["response_format"] = format or ("wav" if piped else files.format_of(output))
+    # Whatever can be refused without the model is refused before it is loaded.
+    options = parse_options(fields).model_dump(exclude_unset=True)
     words = _read(text, file, encoding)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
