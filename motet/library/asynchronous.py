@@ -4,21 +4,19 @@ import asyncio
 import base64
 import os
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from motet.audio.clips import MAX_CLIP_BYTES
-from motet.audio.encoder import Encoder
 from motet.engine.client import Engine
 from motet.engine.settings import DEFAULT_MODEL, Settings
 from motet.errors import MotetError, RequestError, invalid
 from motet.library import files
-from motet.speech.events import FinishReason, SegmentEnd
+from motet.speech.events import Audio, FinishReason, SegmentEnd
+from motet.speech.output import Output, Packaging
 from motet.speech.request import Options
 from motet.speech.service import SpeechService
-from motet.speech.utterance import Utterance
 from motet.voices.store import VoiceStore
 
 _MOST_AT_ONCE = 64
@@ -41,29 +39,6 @@ class Report:
 class Speech(Report):
     audio: bytes = field(repr=False)
     """In the `response_format` that was asked for: signed 16-bit mono PCM by default."""
-
-
-@dataclass(frozen=True)
-class _Work:
-    utterance: Utterance
-    encoder: Encoder
-    ignored: tuple[str, ...]
-
-    async def chunks(self, progress: Callable[[float], None] | None) -> AsyncGenerator[bytes]:
-        with self.utterance as utterance:
-            async for event in utterance:
-                if isinstance(event, bytes):
-                    if data := await self.encoder.encode(event):
-                        yield data
-                elif progress and isinstance(event, SegmentEnd):
-                    progress(1 - utterance.unspoken / utterance.characters)
-        if data := await self.encoder.finish():
-            yield data
-
-    def report(self) -> Report:
-        encoder, utterance = self.encoder, self.utterance
-        seed, reason = utterance.seed, utterance.finish_reason
-        return Report(encoder.sample_rate, encoder.seconds, seed, reason, self.ignored)
 
 
 class AsyncSynthesizer:
@@ -108,17 +83,16 @@ class AsyncSynthesizer:
 
     async def say(self, text: str, **options: Any) -> Speech:
         """Return all of the speech at once."""
-        work = await self._work(text, parse_options(options), paced=False)
-        audio = b"".join([chunk async for chunk in work.chunks(None)])
-        header = work.encoder.exact_header()
-        return Speech(**vars(work.report()), audio=header + audio[len(header) :])
+        with await self._open(text, parse_options(options), "file", paced=False) as output:
+            audio = b"".join([event.data async for event in output if isinstance(event, Audio)])
+        return Speech(**vars(_report(output)), audio=audio)
 
     async def stream(self, text: str, **options: Any) -> AsyncGenerator[bytes]:
         """Yield the speech as it is made. Closing the generator stops the work."""
-        work = await self._work(text, parse_options(options), paced=True)
-        async with aclosing(work.chunks(None)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        with await self._open(text, parse_options(options), "stream", paced=True) as output:
+            async for event in output:
+                if isinstance(event, Audio):
+                    yield event.data
 
     async def save(
         self,
@@ -138,17 +112,19 @@ class AsyncSynthesizer:
             with files.replacing(Path(file)) as opened:
                 return await self.save(text, opened, progress=progress, **options)
         options["response_format"] = options.get("response_format") or files.format_of_file(file)
-        work = await self._work(text, parse_options(options), paced=False)
         start = file.tell() if files.can_rewrite(file) else None
-        async with aclosing(work.chunks(progress)) as chunks:
-            async for chunk in chunks:
-                file.write(chunk)
+        with await self._open(text, parse_options(options), "stream", paced=False) as output:
+            async for event in output:
+                if isinstance(event, Audio):
+                    file.write(event.data)
+                elif progress and isinstance(event, SegmentEnd):
+                    progress(1 - output.utterance.unspoken / output.utterance.characters)
         if start is not None:
             end = file.tell()
             file.seek(start)
-            file.write(work.encoder.exact_header())
+            file.write(output.exact_header())
             file.seek(end)
-        return work.report()
+        return _report(output)
 
     def _ready(self) -> SpeechService:
         if self._engine.state != "ready":
@@ -158,18 +134,24 @@ class AsyncSynthesizer:
             raise MotetError("Use the synthesizer on the event loop that started it.")
         return self._speech
 
-    async def _work(self, text: str, options: Options, paced: bool) -> _Work:
+    async def _open(self, text: str, options: Options, packaging: Packaging, paced: bool) -> Output:
         speech = self._ready()
         if not isinstance(text, str) or not text or text.isspace():
             raise invalid("text", "it should be a string that is not blank")
         resolved = await speech.resolve(options)
         at_once = max(1, min(_MOST_AT_ONCE, self._engine.info.max_streams // 2))
-        encoder = Encoder(
-            options.response_format, resolved.capabilities.sample_rate, options.rate, options.speed
-        )
-        return _Work(
-            speech.speak(resolved, text, paced=paced, at_once=at_once), encoder, resolved.ignored
-        )
+        return speech.output(speech.speak(resolved, text, paced=paced, at_once=at_once), packaging)
+
+
+def _report(output: Output) -> Report:
+    utterance = output.utterance
+    return Report(
+        output.spec.sample_rate,
+        utterance.clock.seconds_sent,
+        utterance.seed,
+        utterance.finish_reason,
+        utterance.resolved.ignored,
+    )
 
 
 def check_same_process(process_id: int) -> None:

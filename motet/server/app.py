@@ -1,11 +1,8 @@
 """The application: every protocol's routes behind the gate, and the answers to their errors."""
 
-from collections.abc import Awaitable
-
 from fastapi import Request, Response
-from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import HTTPConnection
-from starlette.routing import Match, Route
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from motet.errors import RequestError
@@ -13,7 +10,6 @@ from motet.server import operations, page
 from motet.server.access import Access
 from motet.server.gate import Gate
 from motet.server.metrics import VERSION
-from motet.server.openai import speech
 from motet.server.openai.protocol import OPENAI
 from motet.server.openapi import DescribedApp
 from motet.server.protocol import Protocols
@@ -36,17 +32,9 @@ def create_app(server: ServerState, access: Access | str | None) -> ASGIApp:
     )
     app.state.server = server
     app.router.default = _no_route
-    speak = ServerErrorMiddleware(speech.SpeechEndpoint(server), handler=_broken)
-    app.router.routes.append(Route(speech.PATH, speak, methods=["POST"]))
     for router in (*PROTOCOLS.routers, operations.router, page.router):
         app.include_router(router)
-
-    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """Speech skips FastAPI's layers, which would only lead to the same endpoint."""
-        direct = scope["path"] == speech.PATH and scope.get("method") == "POST"
-        return (speak if direct else app)(scope, receive, send)
-
-    return Gate(route, server, access, PROTOCOLS)
+    return Gate(app, server, access, PROTOCOLS)
 
 
 async def _refused(request: HTTPConnection, error: RequestError) -> Response:

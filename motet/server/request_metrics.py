@@ -1,9 +1,8 @@
-"""One request, utterance or response, as the metrics and its log line see it."""
+"""Counts one request, utterance or response in the metrics, and writes its line in the log."""
 
 import asyncio
-import contextlib
-import math
-import sys
+import json
+import logging
 import time
 from collections.abc import Callable
 from typing import Self
@@ -11,7 +10,10 @@ from typing import Self
 from motet.errors import RequestError
 from motet.server.errors import STATUS
 from motet.server.metrics import Metrics, Outcome, Transport
-from motet.speech.utterance import Utterance
+from motet.speech.events import Audio
+from motet.speech.output import Output
+
+logger = logging.getLogger("motet.requests")
 
 
 class RequestMetrics:
@@ -22,24 +24,17 @@ class RequestMetrics:
         metrics: Metrics,
         transport: Transport,
         id: str,
-        paced: bool,
         on_end: Callable[["RequestMetrics"], None],
     ) -> None:
-        self.voice = "-"
-        self.characters = 0
-        self.utterance: Utterance | None = None
-        self.began = time.monotonic()
-        """When the text was in hand."""
-        self.paced = paced
-        """Someone listens as it is made, so a gap is an underrun."""
         self._metrics = metrics
         self._transport = transport
         self._id = id
         self._on_end = on_end
-        self._first_audio: float | None = None
-        self._seconds = 0.0
-        self._dry_at = math.inf  # when a listener who began at the first audio has played it all
-        self._underrun = self._ended = False
+        self._output: Output | None = None
+        self._began: float | None = None
+        self._characters = 0
+        self._first_audio_seconds: float | None = None
+        self._underran = self._ended = False
 
     def __enter__(self) -> Self:
         return self
@@ -52,23 +47,27 @@ class RequestMetrics:
         else:
             self.end("error", "internal_error")
 
-    def audio(self, seconds: float) -> None:
-        """Note that so much audio is leaving now."""
-        now = time.monotonic()
-        if self._first_audio is None:
-            self._first_audio = now - self.began
-            self._metrics.first_audio[self._transport].observe(self._first_audio)
-        if now > self._dry_at and self.paced and not self._underrun:
-            self._underrun = True
-            self._metrics.underruns.inc()
-        self._dry_at = (now if self._dry_at == math.inf else self._dry_at) + seconds
-        self._seconds += seconds
-        self._metrics.audio_seconds.inc(seconds)
+    def begin(self, text: str) -> None:
+        """Note that a whole text has arrived. Otherwise, time counts from the first segment."""
+        self._began, self._characters = time.monotonic(), len(text)
 
-    def rest(self) -> None:
-        """If the listener has run dry by now, that is the client's doing: playback begins anew."""
-        if time.monotonic() > self._dry_at:
-            self._dry_at = math.inf
+    def watch(self, output: Output) -> None:
+        self._output = output
+
+    def count(self, audio: Audio) -> None:
+        """Note that this audio of the watched output is being sent."""
+        assert self._output
+        utterance, metrics = self._output.utterance, self._metrics
+        if self._first_audio_seconds is None:
+            now = time.monotonic()
+            self._began = self._began or (utterance.text_at or now) - self._output.admission_seconds
+            self._first_audio_seconds = now - self._began
+            if utterance.paced:
+                metrics.first_audio[self._transport].observe(self._first_audio_seconds)
+        if utterance.clock.underran and utterance.paced and not self._underran:
+            self._underran = True
+            metrics.underruns.inc()
+        metrics.audio_seconds.inc(audio.seconds)
 
     def fail(self, error: RequestError) -> None:
         status = STATUS[error.code]
@@ -79,34 +78,39 @@ class RequestMetrics:
         if self._ended:
             return
         self._ended = True
-        self._count(outcome)
-        first_audio = "-" if self._first_audio is None else f"{self._first_audio * 1000:.1f}"
-        _log(
-            f"id={self._id} transport={self._transport} voice={self.voice}"
-            f" characters={self.characters} first_audio_ms={first_audio}"
-            f" audio_seconds={self._seconds:.2f} outcome={outcome}"
-            + (f" code={code}" if code else "")
-            + (" underrun=true" if self._underrun else "")
+        voice, seconds = "-", 0.0
+        if self._output:
+            utterance = self._output.utterance
+            voice, seconds = utterance.resolved.voice, utterance.clock.seconds_sent
+            self._characters = utterance.characters
+        self._count_outcome(outcome, seconds)
+        first_audio = self._first_audio_seconds
+        logger.info(
+            "id=%s transport=%s voice=%s characters=%d first_audio_ms=%s audio_seconds=%.2f"
+            " outcome=%s%s%s",
+            self._id,
+            self._transport,
+            json.dumps(voice, ensure_ascii=False) if " " in voice else voice,
+            self._characters,
+            "-" if first_audio is None else f"{first_audio * 1000:.1f}",
+            seconds,
+            outcome,
+            f" code={code}" if code else "",
+            " underrun=true" if self._underran else "",
         )
         self._on_end(self)
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count_outcome(self, outcome: Outcome, seconds: float) -> None:
         metrics = self._metrics
         metrics.requests[self._transport, outcome].inc()
         if outcome not in ("invalid", "overloaded"):
-            metrics.input_characters.inc(self.characters)
-        if self._seconds and outcome in ("stop", "length", "guard"):
-            metrics.real_time_factor.observe((time.monotonic() - self.began) / self._seconds)
-        if self.utterance:
-            for reason in self.utterance.guard_stops:
+            metrics.input_characters.inc(self._characters)
+        if self._began and seconds and outcome in ("stop", "length", "guard"):
+            metrics.real_time_factor.observe((time.monotonic() - self._began) / seconds)
+        if self._output:
+            utterance = self._output.utterance
+            for reason in utterance.guard_stops:
                 metrics.guard_stops[reason].inc()
-            if self.utterance.queue_seconds is not None:
-                metrics.queue_seconds.observe(self.utterance.queue_seconds)
-
-
-def _log(line: str) -> None:
-    """As `logging` would write it, which costs more than all the rest of a refusal."""
-    now = time.time()
-    stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(now))
-    with contextlib.suppress(OSError):  # a full disk or a closed pipe must fail no request
-        sys.stderr.write(f"{stamp},{int(now % 1 * 1000):03} INFO {line}\n")
+            if utterance.queue_seconds is not None:
+                waited = self._output.admission_seconds + utterance.queue_seconds
+                metrics.queue_seconds.observe(waited)

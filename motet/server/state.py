@@ -53,10 +53,8 @@ class ServerState:
         if (status := self.status) != "ready":
             raise RequestError(*_REFUSALS[status])
 
-    def track(self, transport: Transport, id: str, paced: bool = True) -> RequestMetrics:
-        request_metrics = RequestMetrics(
-            self.metrics, transport, id, paced, self._open_requests.remove
-        )
+    def track(self, transport: Transport, id: str) -> RequestMetrics:
+        request_metrics = RequestMetrics(self.metrics, transport, id, self._open_requests.remove)
         self._open_requests.add(request_metrics)
         return request_metrics
 

@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from motet.audio.formats import SAMPLE_RATES, Format, check_rate, default_rate
+from motet.audio.formats import (
+    SAMPLE_RATES,
+    AudioSpec,
+    Format,
+    check_bit_rate,
+    check_rate,
+    default_rate,
+)
 from motet.errors import RequestError, explain, invalid
 from motet.voices.voice import MAX_NOTE
 
@@ -52,10 +59,14 @@ class Options(BaseModel):
     """The audio format."""
     sample_rate: int | None = Field(None, json_schema_extra={"enum": [*SAMPLE_RATES, None]})
     """In Hz: 24000 by default, and 8000 for `mulaw` and `alaw`."""
+    bit_rate: int | None = None
+    """In bit/s, for `mp3` (64000 by default), `opus` (48000) and `aac` (64000)."""
     channels: int = Field(1, ge=1, le=2)
-    """2 only on a stereo model."""
+    """Every supported model is mono, so 2 is refused."""
     speed: float = Field(1.0, ge=0.25, le=4)
     """Tempo, at unchanged pitch."""
+    volume: float = Field(1.0, ge=0.1, le=4)
+    """A factor on the amplitude. A limiter keeps loud peaks from clipping."""
     language: str = Field("auto", max_length=100)
     """`auto`, an English name or an ISO code."""
     ref_audio: str | None = None
@@ -71,7 +82,7 @@ class Options(BaseModel):
     duration_tokens: _Count | None = None
     """The target length in frames, before `speed`; also `token_count`. Turns splitting off."""
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    """Fixes every random draw."""
+    """Fixes every random choice."""
     temperature: _Temperature | None = None
     """0 is greedy in every stage, as is `do_sample: false`."""
     top_k: _TopK | None = None
@@ -88,6 +99,8 @@ class Options(BaseModel):
     """`top_p` of Qwen's code predictor."""
     max_new_tokens: _Count | None = None
     """The most autoregressive steps, summed over segments."""
+    frames_per_character: Annotated[float, Field(gt=0, le=10)] | None = None
+    """Ends each segment after this many frames for each character. It is for load tests."""
     raw: bool = False
     """Exactly one generation: no splitting, trimming, padding, retry or guard."""
 
@@ -109,11 +122,15 @@ class Options(BaseModel):
         return self.sample_rate or default_rate(self.response_format)
 
     @property
+    def audio_spec(self) -> AudioSpec:
+        return AudioSpec(self.response_format, self.rate, self.speed, self.volume, self.bit_rate)
+
+    @property
     def unknown_fields(self) -> tuple[str, ...]:
         return tuple(self.model_extra or ())
 
     def without_bulk(self) -> Self:
-        """Less the fields that may take megabytes, and that nothing reads once a plan is made."""
+        """Less the fields that may take megabytes, and that nothing reads once it is resolved."""
         if self.ref_audio is None and not self.model_extra and len(self.model or "") <= MAX_NOTE:
             return self
         kept = vars(self) | {"ref_audio": None, "model": None}
@@ -122,6 +139,8 @@ class Options(BaseModel):
     def _check(self) -> None:
         if self.sample_rate is not None:
             check_rate(self.response_format, self.sample_rate)
+        if self.bit_rate is not None:
+            check_bit_rate(self.response_format, self.rate, self.bit_rate)
         if self.ref_text and self.ref_audio is None:
             raise invalid("ref_text", "it is the transcript of 'ref_audio', which is missing")
 
@@ -134,9 +153,16 @@ class SpeechRequest(Options):
     response_format: Format = "mp3"
     """The audio format. `pcm` has the lowest delay."""
     stream: bool = True
-    """False answers with a whole file."""
+    """False answers with a whole file. That is the default for `flac` as plain bytes."""
     stream_format: Literal["audio", "sse"] = "audio"
     """Plain bytes, or server-sent events."""
+
+    @property
+    def is_streamed(self) -> bool:
+        """FLAC states its length in its header, and many readers cannot open it without that."""
+        if self.response_format == "flac" and self.stream_format == "audio":
+            return self.stream and "stream" in self.model_fields_set
+        return self.stream
 
     def _check(self) -> None:
         super()._check()

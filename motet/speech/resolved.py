@@ -1,10 +1,12 @@
 """A request's options, settled against what the loaded model can do."""
 
+import sys
 from dataclasses import dataclass
 
 from motet.errors import RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Prompt, SamplingParams, Script
 from motet.speech.request import Options
+from motet.text.segmenter import TextRules
 from motet.text.splitter import Granularity
 
 # Fields that not every model honours, and the value of each that asks for nothing.
@@ -24,10 +26,10 @@ _MODEL_DEPENDENT = {
 
 @dataclass(frozen=True, slots=True)
 class ResolvedRequest:
-    """Any number of utterances may be spoken to one plan, and all keep its voice."""
+    """Any number of utterances may share one, and all of them keep its voice."""
 
     options: Options
-    """Without `ref_audio`, since many plans may wait in line."""
+    """Without `ref_audio`, since many requests may wait in line."""
     capabilities: Capabilities
     voice: str
     """The voice's id, `inline` for a clip in the request, or `none`."""
@@ -35,14 +37,13 @@ class ResolvedRequest:
     script: Script
     """Complete but for its text."""
     sampling: tuple[SamplingParams, SamplingParams]
-    segment_size: int | None
-    """None: the text is never split."""
+    text_rules: TextRules
     anchor_frames: int
     """Where the model invents a speaker: how much of the first segment the later ones clone."""
 
     def granularity(self, asked: Granularity | None) -> Granularity:
         """How text that arrives piece by piece is cut, if `asked` is allowed."""
-        unsplit = self.segment_size is None
+        unsplit = self.text_rules.size is None
         if asked is None:
             return "none" if unsplit or self.capabilities.designs_voices else "sentence"
         if unsplit and asked != "none":
@@ -52,7 +53,18 @@ class ResolvedRequest:
             raise RequestError("unsupported_parameter", message, "split_granularity")
         if asked == "token" and self.options.non_streaming_mode:
             raise invalid("split_granularity", "token needs 'non_streaming_mode' to be false")
+        if asked == "token" and self.options.frames_per_character:
+            raise invalid("split_granularity", "token cannot be used with 'frames_per_character'")
         return asked
+
+    def max_steps(self, text: str, steps_so_far: int) -> int:
+        """Return the most steps that the request allows the generation of this text."""
+        options = self.options
+        steps = (options.max_new_tokens or sys.maxsize) - steps_so_far
+        if options.frames_per_character:
+            frames = max(1, round(len(text) * options.frames_per_character))
+            steps = min(steps, frames + self.capabilities.extra_steps)
+        return steps
 
 
 def check_support(options: Options, capabilities: Capabilities) -> None:

@@ -1,18 +1,23 @@
-"""The one way from text to audio: options become a plan, and a plan speaks utterances."""
+"""The entry point of every protocol and the library: it resolves requests and opens utterances."""
 
 import asyncio
 from dataclasses import replace
 from functools import cached_property
 
 from motet.audio import clips
+from motet.audio.formats import AudioSpec
 from motet.engine.client import Engine
-from motet.errors import RequestError, invalid, unsupported
+from motet.errors import FULL, RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Script
+from motet.speech.admission import EncodingAdmission
 from motet.speech.clip_cache import ClipCache
+from motet.speech.encode_queue import EncodeQueue
+from motet.speech.output import Output, Packaging
 from motet.speech.request import Options, SpeechRequest
 from motet.speech.resolved import ResolvedRequest, check_fit, check_support, choose_sampling
 from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
+from motet.text.segmenter import TextRules
 from motet.text.splitter import SEGMENT_SIZE, Granularity
 from motet.voices.catalog import Voices
 from motet.voices.store import VoiceStore
@@ -33,6 +38,8 @@ class SpeechService:
     def __init__(self, engine: Engine, store: VoiceStore) -> None:
         self.engine = engine
         self.clips = ClipCache(engine)
+        self._admission = EncodingAdmission(engine.settings.max_queue)
+        self._encode_queue = EncodeQueue()
         self._store = store
 
     @property
@@ -42,6 +49,11 @@ class SpeechService:
     @cached_property
     def voices(self) -> Voices:
         return Voices(self._store, self.capabilities)
+
+    def check_room(self) -> None:
+        """Raise `overloaded` if the engine would refuse a new request now."""
+        if self.engine.full:
+            raise RequestError("overloaded", FULL)
 
     async def resolve(self, options: Options) -> ResolvedRequest:
         """Raises `RequestError`. It waits for nothing, unless a clip or a voice's file is new."""
@@ -71,16 +83,15 @@ class SpeechService:
             )
             raise RequestError("voice_required", message, "voice")
         anchor = 0
-        if name == "none" and "ref_audio" in capabilities.supports:
+        if voice is None and script.clip is None and "ref_audio" in capabilities.supports:
             anchor = min(
                 round(ANCHOR_SECONDS / capabilities.frame_seconds), self.engine.info.context // 4
             )
-        sampling, size = (
-            choose_sampling(options, capabilities),
-            self._segment_size(script, options, anchor),
-        )
+        sampling = choose_sampling(options, capabilities)
+        size = self._segment_size(script, options, anchor)
+        rules = TextRules(size, options.raw, capabilities.tags, capabilities.lasting_tags)
         return ResolvedRequest(
-            options.without_bulk(), capabilities, name, ignored, script, sampling, size, anchor
+            options.without_bulk(), capabilities, name, ignored, script, sampling, rules, anchor
         )
 
     def speak(
@@ -101,6 +112,13 @@ class SpeechService:
     def open(self, resolved: ResolvedRequest, granularity: Granularity) -> Utterance:
         """A text that is yet to be written."""
         return Utterance(self.engine, resolved, granularity)
+
+    def output(
+        self, utterance: Utterance, packaging: Packaging = "stream", spec: AudioSpec | None = None
+    ) -> Output:
+        """Encode an utterance as its request asks, or as `spec` does."""
+        spec = spec or utterance.resolved.options.audio_spec
+        return Output(utterance, spec, packaging, self._encode_queue, self._admission)
 
     def _language(self, spelling: str) -> str | None:
         if spelling.strip().lower() in ("auto", ""):

@@ -8,7 +8,6 @@ import httpx
 import numpy as np
 import pytest
 
-from motet.audio.encoder import Encoder
 from motet.engine.client import Engine
 from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
 from motet.engine.settings import Settings
@@ -21,6 +20,7 @@ from motet.server.web import WebServer
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 from tests.servers import PATIENCE
+from tests.speech.scripted import wav as wav_file
 
 
 class Puppet(Engine):
@@ -108,5 +108,5 @@ async def cloning(puppet, monkeypatch):
     capabilities = dataclasses.replace(capabilities, supports=capabilities.supports | {"ref_audio"})
     monkeypatch.setattr(puppet.prompter, "capabilities", capabilities)
     tone = (8000 * np.sin(np.arange(48000) / 10)).astype(np.int16)
-    wav = await Encoder("wav", 24000, 24000).whole(tone.tobytes())
+    wav = wav_file(tone)
     return "data:audio/wav;base64," + base64.b64encode(wav).decode()

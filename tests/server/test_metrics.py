@@ -1,14 +1,11 @@
+import asyncio
 import re
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from motet.server import request_metrics as request_metrics
-from motet.server.metrics import Metrics
-from motet.server.request_metrics import RequestMetrics
 from tests.server.wire import KEY
 from tests.servers import eventually
 
@@ -69,23 +66,14 @@ def test_a_request_writes_one_line_without_its_text_or_the_key(small_server):
         assert KEY not in text
 
 
-@pytest.mark.parametrize(
-    ("paced", "script", "underruns"),
-    [
-        (True, [(5, 0.5), (5.4, 0.5), (5.9, 0.5)], 0),  # playback begins at the first audio
-        (True, [(5, 0.5), (5.4, 0.5), (6.1, 0.1), (9, 1)], 1),  # once for a stream
-        (False, [(5, 0.5), (9, 0.5)], 0),
-        (True, [(5, 0.5), (8, None), (9, 0.5)], 0),  # the client had sent no text
-        (True, [(5, 0.5), (5.2, None), (9, 0.5)], 1),
-    ],
-)
-def test_underruns_are_gaps_that_the_server_caused(monkeypatch, paced, script, underruns):
-    now = time.monotonic()
-    monkeypatch.setattr(
-        request_metrics, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: now})
-    )
-    metrics = Metrics()
-    with RequestMetrics(metrics, "ws", "id", paced, lambda _: None) as record:
-        for now, seconds in script:  # noqa: B007
-            record.rest() if seconds is None else record.audio(seconds)
-    assert metrics.registry.get_sample_value("motet_underruns_total") == underruns
+@pytest.mark.parametrize(("stream", "underruns"), [(True, 1), (False, 0)])
+async def test_a_listener_who_runs_dry_is_counted_once(puppet, stream, underruns):
+    body = {"input": "Hello.", "response_format": "pcm", "stream": stream}
+    reply = asyncio.create_task(puppet.http.post("/v1/audio/speech", json=body))
+    id = await puppet.submitted()
+    for _ in range(4):
+        puppet.sound(id, 0.01)
+        await asyncio.sleep(0.05)
+    puppet.finish(id)
+    await reply
+    assert puppet.metric("underruns_total") == underruns

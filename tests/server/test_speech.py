@@ -5,6 +5,7 @@ import wave
 
 import numpy as np
 import pytest
+import soundfile
 
 from motet.audio.formats import FORMATS
 from tests.decoding import PADDING, decode
@@ -183,3 +184,11 @@ def test_a_body_saved_on_windows_is_read(small_server):
     body = text.replace("\n", "\r\n").encode("utf-8-sig")
     response = small_server.http.post("/v1/audio/speech", content=body)
     assert response.content == small_server.speak(**SHORT).content
+
+
+@pytest.mark.parametrize(("fields", "whole"), [({}, True), ({"stream": True}, False)])
+def test_flac_is_a_whole_file_unless_a_stream_is_asked_for(tiny_server, fields, whole):
+    reply = tiny_server.speak(response_format="flac", raw=True, max_new_tokens=5, **fields)
+    assert ("content-length" in reply.headers) == whole
+    if whole:
+        assert len(soundfile.read(io.BytesIO(reply.content))[0]) == 5 * 1920

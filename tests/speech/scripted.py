@@ -11,12 +11,17 @@ from functools import cache
 import numpy as np
 import soundfile
 
+from motet.audio.formats import AudioSpec
+from motet.engine import messages
 from motet.engine.client import Engine
-from motet.engine.messages import Audio, Cancel, Encode, Encoded, Feed, Finished, Ready, Submit
+from motet.engine.messages import Cancel, Encode, Encoded, Feed, Finished, Ready, Submit
 from motet.engine.settings import Settings
 from motet.models import registry
 from motet.models.prompt import EncodedClip
-from motet.speech.events import SegmentStart
+from motet.speech.admission import EncodingAdmission
+from motet.speech.encode_queue import EncodeQueue
+from motet.speech.events import Audio, Done, SegmentStart
+from motet.speech.output import Output
 from motet.speech.request import Options
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
@@ -76,7 +81,9 @@ class ScriptedEngine(Engine):
     def play(self, index, samples, prebuffer=0.0):
         step = self.frames_a_chunk * self.prompter.capabilities.hop
         for start in range(0, len(samples), step):
-            self._route(Audio(self.ids[index], samples[start : start + step].tobytes(), prebuffer))
+            self._route(
+                messages.Audio(self.ids[index], samples[start : start + step].tobytes(), prebuffer)
+            )
 
     def finish(self, index, frames=1, reason="stop"):
         codes = np.full(
@@ -114,7 +121,7 @@ class ScriptedEngine(Engine):
 
 
 def scripted(*takes, model=CUSTOM, folder=None, **how):
-    """A speaker whose model says each take in turn, and then the last one for ever."""
+    """A service whose model says each take in turn, and then the last one for ever."""
     takes = list(takes or [tone(0.8)])
     engine = ScriptedEngine(model, lambda _: takes.pop(0) if takes[1:] else takes[0], **how)
     return SpeechService(engine, VoiceStore(folder))
@@ -125,15 +132,19 @@ async def resolve_for(service, **fields):
 
 
 class Heard:
-    """What an utterance has yielded so far. Await `task` for the rest."""
+    """The events so far, with audio as plain bytes. Await `task` for the rest."""
 
-    def __init__(self, utterance):
+    def __init__(self, utterance, output=None):
         self.utterance, self.events = utterance, []
+        self.output = output or Output(
+            utterance, AudioSpec(), "stream", EncodeQueue(), EncodingAdmission(None)
+        )
         self.task = asyncio.create_task(self._listen())
 
     async def _listen(self):
-        async for event in self.utterance:
-            self.events.append(event)
+        async for event in self.output:
+            if not isinstance(event, Done):
+                self.events.append(event.data if isinstance(event, Audio) else event)
 
     @property
     def pcm(self):
@@ -141,7 +152,7 @@ class Heard:
 
     @property
     def texts(self):
-        return [event.text for event in self.events if isinstance(event, SegmentStart)]
+        return [event.segment.written for event in self.events if isinstance(event, SegmentStart)]
 
 
 async def hear(service, text="Hello there.", paced=True, **fields):

@@ -46,7 +46,7 @@ async def test_babble_is_stopped_at_six_seconds_and_one_a_token():
     allowed = 6 + prompter(CUSTOM).count_tokens("1次")
     assert seconds(heard.pcm) == pytest.approx(allowed, abs=0.041)
     assert (heard.utterance.finish_reason, heard.utterance.guard_stops) == ("guard", ["overrun"])
-    assert heard.utterance.output_tokens == seconds(heard.pcm) * 12.5
+    assert heard.utterance.usage.output_tokens == seconds(heard.pcm) * 12.5
 
 
 async def test_slow_speech_with_long_pauses_is_left_whole():
@@ -68,7 +68,10 @@ async def test_later_segments_go_on_after_a_guard_and_the_worst_reason_counts():
 async def test_max_new_tokens_is_summed_over_segments_and_reported_as_length():
     for budget in (10, 14):
         heard = await hear(scripted(tone(0.8)), "Some words here. " * 100, max_new_tokens=budget)
-        assert (heard.utterance.output_tokens, heard.utterance.finish_reason) == (budget, "length")
+        assert (heard.utterance.usage.output_tokens, heard.utterance.finish_reason) == (
+            budget,
+            "length",
+        )
         assert seconds(heard.pcm) == budget * 0.08
 
 
@@ -78,19 +81,20 @@ async def test_a_requested_duration_is_allowed_half_as_much_again():
 
 
 @pytest.mark.parametrize("failure", [hush(4), hush(0)], ids=["silence", "no audio"])
-async def test_a_failure_that_nobody_heard_is_tried_again_with_the_seed_reported(failure):
-    service = scripted(failure, tone(0.8))
+async def test_a_failure_that_nobody_heard_is_tried_again_and_the_seed_replays_that(failure):
+    service, replay = scripted(failure, tone(0.8)), scripted(failure, tone(0.8))
     heard = await hear(service)
-    first, second = (job.sampling.seed for job in service.engine.jobs)
     assert (heard.pcm, heard.utterance.finish_reason) == (tone(0.8).tobytes(), "stop")
-    assert first != second == heard.utterance.seed
+    await hear(replay, seed=heard.utterance.seed)
+    first, second = (job.sampling.seed for job in service.engine.jobs)
+    assert first != second and [job.sampling.seed for job in replay.engine.jobs] == [first, second]
 
 
-@pytest.mark.parametrize(("fields", "tries"), [({}, 2), ({"seed": 1}, 1)])
-async def test_there_is_one_retry_at_most_and_none_with_a_seed(fields, tries):
+@pytest.mark.parametrize("fields", [{}, {"seed": 1}])
+async def test_there_is_one_retry_at_most(fields):
     service = scripted(hush(4))
     heard = await hear(service, **fields)
-    assert (len(service.engine.jobs), heard.utterance.finish_reason) == (tries, "guard")
+    assert (len(service.engine.jobs), heard.utterance.finish_reason) == (2, "guard")
     assert seconds(heard.pcm) == 0.02
 
 
@@ -135,7 +139,7 @@ async def test_the_engine_is_told_how_far_trimming_has_put_it_behind(monkeypatch
 @pytest.mark.parametrize(
     ("prebuffer", "chunks"), [(0.01, [0.05, 0.08, 0.08]), (0.1, [0.13, 0.08]), (0.8, [0.21])]
 )
-async def test_playback_starts_once_trimming_leaves_the_engines_cushion(prebuffer, chunks):
+async def test_playback_starts_once_trimming_leaves_the_prebuffer(prebuffer, chunks):
     service = scripted(None, frames_a_chunk=1)
     heard = Heard(service.speak(await resolve_for(service), "Hello."))
     await settle()

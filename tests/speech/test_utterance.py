@@ -4,10 +4,11 @@ import random
 import numpy as np
 import pytest
 
-from motet.engine.messages import Failed, Feed
+from motet.engine.messages import Failed, Feed, Release
 from motet.errors import RequestError
 from motet.models.prompt import Script
 from motet.speech.events import Flushed, SegmentEnd, SegmentStart
+from motet.text.segment import Segment
 from motet.text.splitter import weight
 from tests.speech.scripted import (
     CUSTOM,
@@ -40,8 +41,8 @@ async def test_long_text_is_spoken_in_order_with_nothing_lost(text, paced):
     assert count > 1 and max(map(weight, heard.texts)) <= 600
     assert heard.pcm == b"".join(tone(0.08, hertz=100 * (n + 1)).tobytes() for n in range(count))
     assert [(job.continuation, job.paced) for job in jobs] == [(n > 0, paced) for n in range(count)]
-    assert heard.utterance.input_tokens == sum(len(job.prompt.rows) for job in jobs)
-    assert (heard.utterance.output_tokens, heard.utterance.queue_seconds) == (count, 0.25)
+    assert heard.utterance.usage.input_tokens == sum(len(job.prompt.rows) for job in jobs)
+    assert (heard.utterance.usage.output_tokens, heard.utterance.queue_seconds) == (count, 0.25)
 
 
 async def test_a_seed_gives_the_same_jobs_whole_or_piece_by_piece():
@@ -156,7 +157,8 @@ async def test_flushes_follow_their_audio_and_empty_pieces_are_skipped():
     utterance.end()
     await heard.task
     first, second = (
-        [SegmentStart(n, t), pcm, SegmentEnd(n, "stop")] for n, t in [(0, "One."), (1, "Two")]
+        [SegmentStart(n, Segment(text, text, start, start + len(text))), pcm, SegmentEnd(n, "stop")]
+        for n, text, start in [(0, "One.", 0), (1, "Two", 11)]
     )
     assert heard.events == [*first, *second, Flushed(), Flushed()]
 
@@ -182,7 +184,7 @@ async def test_words_are_fed_whole_into_one_generation():
     more, (job,) = prompter(CUSTOM).more, service.engine.jobs
     words = [more(word, False) for word in (" there.", " It", " costs", " 3.50")]
     assert [feed.ids for feed in service.engine.sent(Feed)] == [*words, more("", True)]
-    assert job.prompt.live and heard.texts == [""]
+    assert job.prompt.live and heard.texts == ["Hello"]
 
 
 async def test_a_generation_fed_by_word_ends_at_a_full_stop_within_the_segment_size():
@@ -275,3 +277,42 @@ async def test_a_cancel_at_any_moment_ends_the_events_and_leaves_nothing():
         assert [event async for event in events] == [], seed
     await settle()
     assert asyncio.all_tasks() == before
+
+
+async def test_a_cancelled_utterance_reports_what_it_used():
+    service = scripted(None)
+    heard = Heard(service.speak(await resolve_for(service), "Hello there."))
+    await settle()
+    service.engine.play(0, tone(3.04))
+    await settle()
+    heard.utterance.cancel()
+    usage = heard.utterance.usage
+    assert (usage.input_tokens, usage.output_tokens) == (
+        len(service.engine.jobs[0].prompt.rows),
+        38,
+    )
+
+
+async def test_the_engine_keeps_room_for_a_listener_exactly_until_the_utterance_is_over():
+    service = scripted()
+    await hear(service, LONG)
+    *earlier, last = service.engine.jobs
+    assert last.last and not any(job.last for job in earlier) and not service.engine.sent(Release)
+    heard = await listen(service)
+    heard.utterance.write("One. ")
+    await settle()
+    heard.utterance.end()
+    await heard.task
+    job = service.engine.jobs[-1]
+    assert not job.last and service.engine.sent(Release) == [Release(job.utterance)]
+    assert job.utterance != last.utterance
+
+
+@pytest.mark.parametrize("model", [CUSTOM, HIGGS])
+async def test_frames_per_character_limits_each_segment_by_its_own_text(model):
+    service = scripted(tone(60), model=model, frames_a_chunk=50)
+    heard = await hear(service, LONG[:1000], frames_per_character=0.5)
+    extra = service.capabilities.extra_steps
+    expected = [round(len(text) / 2) + extra for text in heard.texts]
+    assert [job.max_steps for job in service.engine.jobs] == expected and len(expected) == 2
+    assert (heard.utterance.finish_reason, heard.utterance.guard_stops) == ("length", [])

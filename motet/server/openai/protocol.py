@@ -4,6 +4,6 @@ from motet.server.openai import models, realtime, speech, voices
 from motet.server.protocol import Protocol
 
 OPENAI = Protocol(
-    routers=[realtime.router, voices.router, models.router],
+    routers=[speech.router, realtime.router, voices.router, models.router],
     transports={speech.PATH: "http", "/v1/realtime": "realtime"},
 )

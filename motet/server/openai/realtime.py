@@ -8,7 +8,7 @@ from motet.errors import RequestError
 from motet.server.errors import describe
 from motet.server.openai import realtime_schema as schema
 from motet.server.openai.realtime_response import Response, event, new_id
-from motet.server.sockets.session import Session, unknown_event
+from motet.server.sockets.session import Interruption, Session, unknown_event
 from motet.speech.request import Options
 from motet.speech.resolved import ResolvedRequest
 
@@ -24,6 +24,7 @@ class RealtimeSession(Session[Response]):
         self._resolved: ResolvedRequest | None = None
         """The latest: while the options stay the same, so does the voice, and no clip is read."""
         self._resolved_options: Options | None = None
+        self._cancelled_early = False
         self._held = ""
         """The text of the items that no response has spoken."""
 
@@ -45,6 +46,15 @@ class RealtimeSession(Session[Response]):
             case other:
                 raise unknown_event(other, _EVENTS)
 
+    def interrupt(self, message: dict[str, Any]) -> Interruption:
+        id = message.get("response_id")
+        if message.get("type") != "response.cancel" or not self._cancel_open(id):
+            return "wait"
+        if id is None:  # in its turn, it also cancels the responses that are still to be created
+            self._cancelled_early = True
+            return "wait"
+        return "done"
+
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
         id = message.get("event_id")
         fields = {**describe(error).model_dump(), "event_id": id if isinstance(id, str) else None}
@@ -55,7 +65,7 @@ class RealtimeSession(Session[Response]):
         try:
             options = settings.options()
             self._resolved, self._resolved_options = (
-                await self.server.speech.resolve(options),
+                await self.resolve(options),
                 options,
             )
         except RequestError as error:
@@ -93,7 +103,7 @@ class RealtimeSession(Session[Response]):
             options = settings.options()
             if not self._resolved or self._resolved_options != options:
                 self._resolved, self._resolved_options = (
-                    await self.server.speech.resolve(options),
+                    await self.resolve(options),
                     options,
                 )
         except RequestError as error:
@@ -101,18 +111,42 @@ class RealtimeSession(Session[Response]):
         self.check_room()
         self._held = still_held
         request_metrics = self.server.track("realtime", f"{self.id}.{self.started}")
-        utterance = self.server.speech.speak(self._resolved, text)
+        output = self.server.speech.output(self.server.speech.speak(self._resolved, text))
+        if self.open:
+            output.start_at(next(reversed(self.open)).output.ends_at)
         self.start(
             Response(
-                self.channel, request_metrics, self._resolved, utterance, text, fields.metadata
+                self.started,
+                self.channel,
+                request_metrics,
+                output,
+                text,
+                fields.metadata,
+                self._move_up,
             )
         )
 
+    def _move_up(self, done: Response, heard_at: float) -> None:
+        """Give the later responses their real deadlines, now that an earlier one has ended.
+
+        The client plays responses in order. As equals, a later one would take the engine's time
+        from the one that is being heard.
+        """
+        if all(response.number >= done.number for response in self.open):
+            for response in list(self.open)[: self.AT_ONCE + 1]:
+                if response is not done:
+                    response.output.start_at(heard_at)
+                    heard_at = response.output.ends_at
+
     def _stop(self, id: str | None) -> None:
-        responses = [response for response in self.open if id in (None, response.id)]
-        if not responses:
+        cancelled_early, self._cancelled_early = self._cancelled_early, False
+        if not self._cancel_open(id) and not (cancelled_early and id is None):
             raise RequestError("response_cancel_not_active", "There is no such response to cancel.")
+
+    def _cancel_open(self, id: str | None) -> bool:
+        responses = [response for response in self.open if id in (None, response.id)]
         self.cancel(*responses)
+        return bool(responses)
 
     def _post_session(self, type: str) -> None:
         session = {

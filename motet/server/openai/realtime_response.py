@@ -2,15 +2,16 @@
 
 import base64
 import random
+import time
+from collections.abc import Callable
 from typing import Any
 
-from motet.audio.encoder import Encoder
 from motet.errors import RequestError
 from motet.server.errors import describe
 from motet.server.request_metrics import RequestMetrics
 from motet.server.sockets.channel import Channel, pieces
-from motet.speech.resolved import ResolvedRequest
-from motet.speech.utterance import Utterance
+from motet.speech.events import Audio
+from motet.speech.output import Output
 
 
 class Response:
@@ -18,29 +19,27 @@ class Response:
 
     def __init__(
         self,
+        number: int,
         channel: Channel,
         request_metrics: RequestMetrics,
-        resolved: ResolvedRequest,
-        utterance: Utterance,
+        output: Output,
         text: str,
         metadata: dict[str, Any] | None,
+        on_done: Callable[["Response", float], None],
     ) -> None:
+        """`on_done` is told when the listener will have finished with this response."""
         self.id = new_id("resp")
+        self.number = number
+        """Counts the responses of the socket."""
+        self.output = output
         self._channel = channel
         self._request_metrics = request_metrics
-        self._utterance = utterance
         self._text = text
         self._metadata = metadata
+        self._on_done = on_done
         self._item_id: str | None = None  # from the first audio on
-        options = resolved.options
-        self._encoder = Encoder(
-            options.response_format, resolved.capabilities.sample_rate, options.rate, options.speed
-        )
-        request_metrics.voice, request_metrics.characters, request_metrics.utterance = (
-            resolved.voice,
-            len(text),
-            utterance,
-        )
+        request_metrics.begin(text)
+        request_metrics.watch(output)
         self._post_response("response.created", status="in_progress", output=[])
 
     @property
@@ -48,24 +47,18 @@ class Response:
         return len(self._text)
 
     async def run(self) -> None:
-        pcm = (event async for event in self._utterance if isinstance(event, bytes))
-        sent_seconds = 0.0
         try:
-            async for audio in self._encoder.stream(pcm):
-                await self._channel.drained()
-                if not self._item_id:
-                    self._open_item()
-                for piece in pieces(audio):
-                    self._post_part("response.output_audio.delta", delta=base64.b64encode(piece))
-                self._request_metrics.audio(self._encoder.seconds - sent_seconds)
-                sent_seconds = self._encoder.seconds
+            async for event in self.output:
+                if isinstance(event, Audio):
+                    await self._send(event)
         except RequestError as error:
             self.fail(error)
             return
-        self._request_metrics.end(self._utterance.finish_reason)
-        if self._utterance.finish_reason == "length":
+        finish_reason = self.output.utterance.finish_reason
+        self._request_metrics.end(finish_reason)
+        if finish_reason == "length":
             self._finish("incomplete", reason="max_output_tokens")
-        else:  # a guard's stop too: on any other status, clients throw the whole text away
+        else:  # also after a guard's stop: on any other status, clients throw the whole text away
             self._finish("completed")
 
     def fail(self, error: RequestError) -> None:
@@ -75,6 +68,14 @@ class Response:
     def cancel(self) -> None:
         self._request_metrics.end("cancelled")
         self._finish("cancelled", reason="client_cancelled")
+
+    async def _send(self, audio: Audio) -> None:
+        if not self._item_id:
+            self._open_item()
+        for piece in pieces(audio.data):
+            self._post_part("response.output_audio.delta", delta=base64.b64encode(piece))
+        self._request_metrics.count(audio)
+        await self._channel.drained()
 
     def _open_item(self) -> None:
         self._item_id = new_id("item")
@@ -92,19 +93,16 @@ class Response:
         return item
 
     def _finish(self, status: str, **details: object) -> None:
-        utterance = self._utterance
-        utterance.cancel()
+        self.output.cancel()
+        # A client that cancels a response also stops playing it.
+        self._on_done(self, time.monotonic() if status == "cancelled" else self.output.ends_at)
         item_status = "completed" if status == "completed" else "incomplete"
         self._post_response(
             "response.done",
             status=status,
             status_details={"type": status, **details} if details else None,
             output=[self._close_item(item_status)] if self._item_id else [],
-            usage={
-                "input_tokens": utterance.input_tokens,
-                "output_tokens": utterance.output_tokens,
-                "total_tokens": utterance.input_tokens + utterance.output_tokens,
-            },
+            usage=self.output.utterance.usage.as_dict(),
         )
 
     def _item(self, status: str, content: list[dict[str, str]]) -> dict[str, Any]:

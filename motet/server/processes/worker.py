@@ -120,7 +120,7 @@ class Worker:
             self._supervisor.send(Fatal(str(error)))
             return
         with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
-            importlib.import_module("motet.audio.transcoder")  # now, and not while streams wait
+            importlib.import_module("motet.audio.ffmpeg")  # now, and not while streams wait
         # A collection stops every stream, so the young ones are kept small and the full ones rare.
         gc.freeze()
         gc.set_threshold(2000, 3, 200)

@@ -1,9 +1,10 @@
 """A WebSocket with a queue each way, so that neither direction ever waits for the other."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NoReturn
 
 import pydantic_core
@@ -23,7 +24,7 @@ _MESSAGE_BYTES = 256
 class Channel:
     """`post` never waits, so a cancel is answered in one go, with no audio slipping in between.
 
-    Whoever makes audio waits for `drained` first: a slow reader then holds up its own generation.
+    Whoever posts audio then waits for `drained`, so a slow reader holds up only its own generation.
     """
 
     def __init__(self, websocket: WebSocket) -> None:
@@ -32,14 +33,33 @@ class Channel:
         self._websocket = websocket
         self._inbox = _Queue()
         self._outbox = _Queue()
+        self._looking_at = 0
 
     async def next_message(self) -> dict[str, Any]:
         """Raises `RequestError` for a frame that is not a JSON object."""
         await self._outbox.at_most(MAX_BODY_BYTES)  # a client that asks, but reads no answers
-        text = (await self._inbox.get()).get("text")
-        if text is None:
-            raise RequestError("invalid_json", "Send JSON in a text frame, not a binary one.")
-        return parse_json(text)
+        while (frame := await self._inbox.get()).get("skipped"):
+            pass
+        return _parse(frame)
+
+    async def look_ahead(self) -> AsyncIterator[dict[str, Any]]:
+        """Yield the waiting messages, and then new ones, while nobody calls `next_message`."""
+        for self._looking_at in itertools.count():
+            if message := _parse_quietly(await self._inbox.peek(self._looking_at)):
+                yield message
+            await asyncio.sleep(0)
+
+    def skip_latest(self) -> None:
+        """Keep `next_message` from returning the message that `look_ahead` has just yielded."""
+        self._inbox.messages[self._looking_at]["skipped"] = True
+
+    def skip_earlier(self, chosen: Callable[[dict[str, Any]], bool]) -> None:
+        """Do the same for the chosen messages between that one and the last that was skipped."""
+        for index in reversed(range(self._looking_at)):
+            frame = self._inbox.messages[index]
+            if frame.get("skipped"):
+                break
+            frame["skipped"] = chosen(_parse_quietly(frame))
 
     def post(self, message: Mapping[str, Any] | bytes) -> None:
         if isinstance(message, bytes):
@@ -68,9 +88,7 @@ class Channel:
             message = await self._outbox.get()
             try:
                 await self._websocket.send(message)
-            except (
-                RuntimeError
-            ):  # uvicorn has closed it already, as it does for a message too large
+            except RuntimeError:  # uvicorn has closed it, as it does for too large a message
                 break
             self.active_at = time.monotonic()
             if message["type"] == "websocket.close":
@@ -82,28 +100,46 @@ def pieces(audio: bytes) -> list[bytes]:
     return [audio[start : start + _PIECE_BYTES] for start in range(0, len(audio), _PIECE_BYTES)]
 
 
+def _parse(frame: Message) -> dict[str, Any]:
+    if (text := frame.get("text")) is None:
+        raise RequestError("invalid_json", "Send JSON in a text frame, not a binary one.")
+    return parse_json(text)
+
+
+def _parse_quietly(frame: Message) -> dict[str, Any]:
+    """A bad frame counts as empty here. It gets its error when its turn comes."""
+    try:
+        return {} if frame.get("skipped") else _parse(frame)
+    except RequestError:
+        return {}
+
+
 class _Queue:
     """ASGI messages, counted in bytes."""
 
     def __init__(self) -> None:
-        self._messages: deque[Message] = deque()
+        self.messages: deque[Message] = deque()
         self._size = 0
         self._grew = asyncio.Event()
         self._shrank = asyncio.Event()
 
     def put(self, message: Message) -> None:
-        self._messages.append(message)
+        self.messages.append(message)
         self._size += _size(message)
         self._grew.set()
 
     async def get(self) -> Message:
-        while not self._messages:
-            self._grew.clear()
-            await self._grew.wait()
-        message = self._messages.popleft()
+        await self.peek(0)
+        message = self.messages.popleft()
         self._size -= _size(message)
         self._shrank.set()
         return message
+
+    async def peek(self, index: int) -> Message:
+        while index >= len(self.messages):
+            self._grew.clear()
+            await self._grew.wait()
+        return self.messages[index]
 
     async def at_most(self, size: int) -> None:
         while self._size > size:

@@ -5,7 +5,7 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from starlette import status
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -13,11 +13,15 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from motet.errors import RequestError
 from motet.server.sockets.channel import Channel
 from motet.server.state import server_of
-from motet.speech.request import MAX_INPUT
+from motet.speech.request import MAX_INPUT, Options
+from motet.speech.resolved import ResolvedRequest
 
 IDLE_SECONDS = 30 * 60.0
 MAX_OPEN = 256
-"""Unfinished utterances or responses on one socket."""
+"""The most unfinished utterances or responses on one socket."""
+
+Interruption: TypeAlias = Literal["done", "wait"]
+"""Whether a message has been dealt with, or must still be handled in its turn."""
 
 
 class Work(Protocol):
@@ -63,6 +67,18 @@ class Session(ABC, Generic[W]):
 
     @abstractmethod
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None: ...
+
+    def interrupt(self, message: dict[str, Any]) -> Interruption:
+        """Act at once on a cancel that has arrived while an earlier message waits for a clip."""
+        return "wait"
+
+    async def resolve(self, options: Options) -> ResolvedRequest:
+        """Resolve a request. If that has to wait for a clip, cancels still take effect."""
+        watching = self.spawn(self._watch_for_cancels())
+        try:
+            return await self.server.speech.resolve(options)
+        finally:
+            watching.cancel()
 
     async def serve(self) -> None:
         await self._websocket.accept()
@@ -124,6 +140,11 @@ class Session(ABC, Generic[W]):
             except RequestError as error:
                 self.refuse(error, message)
             await asyncio.sleep(0)  # a burst of messages takes turns with other sockets
+
+    async def _watch_for_cancels(self) -> None:
+        async for message in self.channel.look_ahead():
+            if self.interrupt(message) == "done":
+                self.channel.skip_latest()
 
     async def _run(self, work: W) -> None:
         async with self._places:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette import status
 
 from motet.errors import RequestError, explain, invalid
-from motet.server.sockets.session import Session, unknown_event
+from motet.server.sockets.session import Interruption, Session, unknown_event
 from motet.server.stream.turn import Config, Turn, error_event
 from motet.speech.request import Options
 from motet.text.splitter import Granularity
@@ -16,9 +16,12 @@ from motet.text.splitter import Granularity
 CONFIG_SECONDS = 10.0
 """How long the first message may take."""
 MAX_COMMITS = 1024
-"""Unanswered ones on a socket."""
+"""The most commits that may wait for their answer on one socket."""
+MAX_IGNORED = 16
+"""The most unknown fields of `input.text` that are named on one socket."""
 
 _EVENTS = "session.config, input.text, input.commit, input.done, input.cancel, session.close"
+_TEXT_EVENTS = ("input.text", "input.commit", "input.done")
 _HEADERLESS = ("pcm", "mulaw", "alaw")
 
 
@@ -38,6 +41,7 @@ class StreamSession(Session[Turn]):
     _writing: Turn | None = None
     """The utterance that has not had its `input.done`."""
     _closing = False
+    _ignored: tuple[str, ...] = ()
 
     async def begin(self) -> bool:
         try:
@@ -51,15 +55,14 @@ class StreamSession(Session[Turn]):
     async def handle(self, message: dict[str, Any]) -> None:
         match message.get("type"):
             case "input.cancel":
-                self.cancel(*self.open)
-                self._writing = None
-                self.channel.post({"type": "audio.cancelled", "next_utterance_index": self.started})
+                self._cancel_all()
             case _ if self._closing:
                 raise RequestError("invalid_state", "Only input.cancel may follow session.close.")
             case "session.config":
                 await self._configure(message)
             case "input.text":
                 self._write(message.get("text"))
+                self._name_ignored(message)
             case "input.commit":
                 self._commit()
             case "input.done":
@@ -73,8 +76,28 @@ class StreamSession(Session[Turn]):
             case other:
                 raise unknown_event(other, _EVENTS)
 
+    def interrupt(self, message: dict[str, Any]) -> Interruption:
+        if message.get("type") != "input.cancel":
+            return "wait"
+        self._cancel_all()
+        self.channel.skip_earlier(lambda earlier: earlier.get("type") in _TEXT_EVENTS)
+        return "done"
+
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None:
         self.channel.post(error_event(error, self._writing.index if self._writing else None))
+
+    def _cancel_all(self) -> None:
+        self.cancel(*self.open)
+        self._writing = None
+        self.channel.post({"type": "audio.cancelled", "next_utterance_index": self.started})
+
+    def _name_ignored(self, message: dict[str, Any]) -> None:
+        """Name each unknown field once, since a client sends the same ones with every word."""
+        unknown = [name[:64] for name in message if name not in ("type", "text")]
+        new = [name for name in unknown if name not in self._ignored]
+        if new := new[: MAX_IGNORED - len(self._ignored)]:
+            self._ignored += tuple(new)
+            self.channel.post({"type": "input.ignored", "ignored_fields": new})
 
     async def _first_message(self) -> dict[str, Any]:
         try:
@@ -97,7 +120,7 @@ class StreamSession(Session[Turn]):
         except ValidationError as error:
             raise explain(error) from None
         options = Options.parse(fields)
-        resolved = await self.server.speech.resolve(options)
+        resolved = await self.resolve(options)
         granularity = resolved.granularity(own.split_granularity)
         streamed = own.stream_audio
         if streamed is None:

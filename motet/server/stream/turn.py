@@ -1,15 +1,15 @@
-"""One utterance on the stream socket, as the messages that its client receives."""
+"""Translates one utterance into the stream socket's messages, which call a segment a sentence."""
 
 import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from motet.audio.encoder import Encoder
 from motet.errors import RequestError
 from motet.server.errors import error_type
 from motet.server.sockets.channel import Channel, pieces
 from motet.server.state import ServerState
-from motet.speech.events import Flushed, SegmentEnd, SegmentStart
+from motet.speech.events import Audio, Flushed, SegmentEnd, SegmentStart
+from motet.speech.output import Packaging
 from motet.speech.resolved import ResolvedRequest
 from motet.text.splitter import Granularity
 
@@ -25,26 +25,22 @@ class Config:
 class Turn:
     """After a failure it speaks no more, but still answers `commit` and `end`."""
 
-    _encoder: Encoder
-    """Each sentence has its own, so that its tail is heard and, in a container, it is a file."""
-
     def __init__(self, server: ServerState, channel: Channel, config: Config, index: int) -> None:
         self.index = index
         self.commits_waiting = 0
         self._channel = channel
         self._config = config
         self._utterance = server.speech.open(config.resolved, config.granularity)
+        packaging: Packaging = "segment_streams" if config.stream_audio else "segment_files"
+        self._output = server.speech.output(self._utterance, packaging)
         self._request_metrics = server.track("ws", f"{config.session_id}.{index}")
-        self._request_metrics.voice, self._request_metrics.utterance = (
-            config.resolved.voice,
-            self._utterance,
-        )
+        self._request_metrics.watch(self._output)
         self._ended = asyncio.Event()
         self._failed = False
         self._commits_answered = 0
         self._sentences = self._sentences_committed = 0
         self._sentence_open = False
-        self._sent_bytes, self._sent_seconds = 0, 0.0  # of the latest sentence
+        self._sentence_bytes = 0
 
     @property
     def unspoken(self) -> int:
@@ -52,19 +48,15 @@ class Turn:
 
     def write(self, text: str) -> None:
         self._utterance.write(text)
-        self._request_metrics.characters += len(text)
-        self._request_metrics.rest()
 
     def commit(self) -> None:
         self.commits_waiting += 1
         self._utterance.flush()
-        self._request_metrics.rest()
         if self._failed:
             self._answer_commit()
 
     def end(self) -> None:
         self._utterance.end()
-        self._request_metrics.rest()
         self._ended.set()
 
     async def run(self) -> None:
@@ -82,7 +74,7 @@ class Turn:
         if self._failed:
             return
         self._failed = True
-        self._utterance.cancel()
+        self._output.cancel()
         self._request_metrics.fail(error)
         self._channel.post(error_event(error, self.index))
         self._close_sentence("error")
@@ -90,54 +82,40 @@ class Turn:
             self._answer_commit()
 
     def cancel(self) -> None:
-        self._utterance.cancel()
+        self._output.cancel()
         self._request_metrics.end("cancelled")
         self._close_sentence("cancelled")
 
     async def _speak(self) -> None:
-        held: list[bytes] = []
-        async for event in self._utterance:
+        async for event in self._output:
             match event:
                 case SegmentStart():
-                    self._open_sentence(event.text)
-                case bytes() if self._config.stream_audio:
-                    await self._send(await self._encoder.encode(event))
-                case bytes():
-                    held.append(event)
+                    self._open_sentence(event.segment.written)
+                case Audio():
+                    await self._send(event)
                 case SegmentEnd():
-                    tail = self._encoder.whole(b"".join(held)) if held else self._encoder.finish()
-                    await self._send(await tail)
-                    held.clear()
                     self._close_sentence(event.finish_reason)
                 case Flushed():
                     self._answer_commit()
 
     def _open_sentence(self, text: str) -> None:
-        resolved = self._config.resolved
-        format, rate = resolved.options.response_format, resolved.options.rate
-        self._encoder = Encoder(
-            format, resolved.capabilities.sample_rate, rate, resolved.options.speed
-        )
-        self._request_metrics.began = self._utterance.text_at or self._request_metrics.began
         self._post(
             "audio.start",
             sentence_index=self._sentences,
-            sentence_text=text,
-            format=format,
-            sample_rate=rate,
+            sentence_text="" if self._config.granularity == "token" else text,
+            format=self._output.spec.format,
+            sample_rate=self._output.spec.sample_rate,
         )
         self._sentences += 1
         self._sentence_open = True
-        self._sent_bytes, self._sent_seconds = 0, 0.0
+        self._sentence_bytes = 0
 
-    async def _send(self, audio: bytes) -> None:
-        if audio:
-            await self._channel.drained()
-            for frame in pieces(audio) if self._config.stream_audio else [audio]:
-                self._channel.post(frame)
-            self._request_metrics.audio(self._encoder.seconds - self._sent_seconds)
-            self._sent_bytes += len(audio)
-            self._sent_seconds = self._encoder.seconds
+    async def _send(self, audio: Audio) -> None:
+        for frame in pieces(audio.data) if self._config.stream_audio else [audio.data]:
+            self._channel.post(frame)
+        self._sentence_bytes += len(audio.data)
+        self._request_metrics.count(audio)
+        await self._channel.drained()
 
     def _close_sentence(self, finish_reason: str) -> None:
         if self._sentence_open:
@@ -145,7 +123,7 @@ class Turn:
             self._post(
                 "audio.done",
                 sentence_index=self._sentences - 1,
-                total_bytes=self._sent_bytes,
+                total_bytes=self._sentence_bytes,
                 error=finish_reason == "error",
                 finish_reason=finish_reason,
             )

@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+import time
 
 import pytest
 
-from motet.engine.messages import Cancel, Submit
+from motet.engine.messages import Cancel, Encode, Encoded, Retime, Submit
 from motet.server.openai.realtime_schema import Settings
 from tests.server.sockets.talking import audio, message, of_type, realtime, types
 
@@ -259,3 +260,38 @@ async def test_a_model_with_no_voice_of_its_own_asks_for_one_only_to_speak(puppe
 def test_the_style_is_only_what_follows_a_clients_marker(instructions, style):
     assert Settings(instructions).options().instructions == style
     assert Settings(instructions, motet={"instructions": "Own."}).options().instructions == "Own."
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_second_response_is_due_only_when_the_first_has_been_heard(puppet, cancelled):
+    async with realtime(puppet) as client:
+        await client.respond("A first answer that takes a long time to say. " * 10)
+        await client.respond("The second.")
+        first, second = await puppet.command(Submit), await puppet.command(Submit)
+        assert first.job.starts_at is None and second.job.starts_at > time.monotonic() + 15
+        puppet.sound(first.id, seconds=100)
+        heard = (await client.until(DELTA))[-1]["response_id"]
+        if cancelled:
+            await client.send("response.cancel", response_id=heard)
+        else:
+            puppet.finish(first.id)
+        retime = await puppet.command(Retime)
+        assert retime.id == second.id
+        assert (
+            retime.starts_at < time.monotonic()
+            if cancelled
+            else retime.starts_at > time.monotonic() + 60
+        )
+
+
+async def test_a_cancel_does_not_wait_for_a_clip(puppet, cloning):
+    async with realtime(puppet) as client:
+        await client.respond("Heard.")
+        await puppet.submitted()
+        await client.respond("Cloned.", motet={"ref_audio": cloning})
+        encode = await puppet.command(Encode)
+        await client.send("response.cancel")
+        assert (await client.until("response.done"))[-1]["response"]["status"] == "cancelled"
+        puppet._route(Encoded(encode.id, puppet.prompter.blank_clip(48_000)))
+        created, done = await client.pending()
+        assert (created["type"], done["response"]["status"]) == ("response.created", "cancelled")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from motet.engine.messages import Cancel, Feed, Submit
+from motet.engine.messages import Cancel, Encode, Encoded, Feed, Submit
 from motet.server.stream import session as protocol
 from tests.server.sockets.talking import STREAM, audio, bare, of_type, stream, types
 
@@ -311,3 +311,28 @@ async def test_any_order_of_messages_and_steps_keeps_the_protocol(puppet, seed):
                 assert sent is None
                 sent = 0 if other == "audio.start" else None
                 current = event.get("next_utterance_index", current + (other == "session.done"))
+
+
+async def test_a_cancel_does_not_wait_for_a_clip_and_drops_only_the_text_before_it(puppet, cloning):
+    async with stream(puppet) as client:
+        await client.say("Heard.")
+        await puppet.submitted()
+        await client.send("session.config", ref_audio=cloning)
+        encode = await puppet.command(Encode)
+        await client.say("Dropped.")
+        await client.send("input.cancel")
+        await client.say("Kept.")
+        assert await client.next() == {"type": "audio.cancelled", "next_utterance_index": 1}
+        assert not puppet.running
+        puppet._route(Encoded(encode.id, puppet.prompter.blank_clip(48_000)))
+        await puppet.speak()
+        events = await client.until("session.done")
+        assert types(events) == ["session.configured", *SENTENCE, "session.done"]
+        assert (events[1]["sentence_text"], events[1]["utterance_index"]) == ("Kept.", 1)
+
+
+async def test_an_unknown_field_of_a_text_is_named_once(puppet):
+    async with stream(puppet) as client:
+        for _ in range(2):
+            await client.send("input.text", text="One ", voice="ada")
+        assert await client.pending() == [{"type": "input.ignored", "ignored_fields": ["voice"]}]

@@ -1,0 +1,188 @@
+"""The output stage: turns an utterance's PCM into the events that every protocol translates."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Literal, Self, TypeAlias
+
+from motet.audio.encoder import Encoder, passes_through
+from motet.audio.formats import AudioSpec
+from motet.speech.admission import EncodingAdmission
+from motet.speech.encode_queue import EncodeQueue
+from motet.speech.events import Audio, Done, Event, SegmentEnd, Silence
+from motet.speech.utterance import Utterance
+
+Packaging: TypeAlias = Literal["stream", "file", "segment_streams", "segment_files"]
+"""The audio is one file or one for each segment, and each is sent as it is made or when whole."""
+
+SLICE_SECONDS = 0.64
+"""Audio is encoded this much at a time, so that a more urgent listener never waits for long."""
+FILE_PATIENCE_SECONDS = 2.0
+"""Audio that nobody is listening to is encoded as if it were due this much later."""
+PREBUFFER_TURNS = 6
+"""Playback starts with enough audio for this many turns of a busy event loop."""
+
+
+class Output:
+    """Iterate it once. Use it as a context manager, or call `cancel`, so that its work is freed."""
+
+    def __init__(
+        self,
+        utterance: Utterance,
+        spec: AudioSpec,
+        packaging: Packaging,
+        queue: EncodeQueue,
+        admission: EncodingAdmission,
+    ) -> None:
+        self.utterance = utterance
+        self.spec = spec
+        self.admission_seconds = 0.0
+        """How long it waited for the worker to have room."""
+        self._clock = utterance.clock
+        self._queue, self._admission = queue, admission
+        self._source_rate = utterance.resolved.capabilities.sample_rate
+        self._is_free = passes_through(spec, self._source_rate)
+        self._file_per_segment = packaging in ("segment_streams", "segment_files")
+        self._sends_whole_files = packaging in ("file", "segment_files")
+        self._encoder: Encoder | None = None
+        self._file_offset = 0.0
+        """The seconds of audio in the files before the present one."""
+        self._held: list[bytes] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    @property
+    def is_listening(self) -> bool:
+        return self._clock.is_playing(time.monotonic()) or self.utterance.unspoken > 0
+
+    def cancel(self) -> None:
+        self.utterance.cancel()
+        self._admission.leave(self)
+
+    def exact_header(self) -> bytes:
+        """After a stream has ended, write this over its first bytes to state its length."""
+        return self._encoder.exact_header() if self._encoder else b""
+
+    @property
+    def ends_at(self) -> float:
+        """An estimate of when the listener will have heard all the text that has been written."""
+        return max(self._clock.runs_dry_at or 0, time.monotonic()) + self.utterance.seconds_unspoken
+
+    def start_at(self, when: float) -> None:
+        """Note that the listener plays other audio first, so this audio is due only from `when`."""
+        self._clock.start_at(when, time.monotonic())
+        self.utterance.follow_clock()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        utterance = self.utterance
+        try:
+            await self._enter()
+            async for event in utterance:
+                if isinstance(event, bytes | Silence):
+                    for pcm in self._slices(event):
+                        if audio := await self._encode(pcm):
+                            yield audio
+                    continue
+                if isinstance(event, SegmentEnd) and (audio := await self._end_segment()):
+                    yield audio
+                if not utterance.cancelled:
+                    yield event
+            if self._encoder and (audio := await self._end_file()):
+                yield audio
+            if not utterance.cancelled:
+                yield Done(utterance.finish_reason, utterance.usage)
+        finally:
+            self._admission.leave(self)
+
+    async def _enter(self) -> None:
+        if self.utterance.paced and not self._is_free:
+            began = time.monotonic()
+            await self._admission.enter(self)
+            self.admission_seconds = time.monotonic() - began
+
+    def _slices(self, audio: bytes | Silence) -> Iterator[bytes]:
+        size = 2 * round(SLICE_SECONDS * self._source_rate)
+        if isinstance(audio, Silence):  # lengthened by the speed, which the encoder divides by
+            length = 2 * round(audio.seconds * self.spec.speed * self._source_rate)
+            return (bytes(min(size, length - start)) for start in range(0, length, size))
+        if self._is_free:
+            return iter([audio])
+        return (audio[start : start + size] for start in range(0, len(audio), size))
+
+    async def _encode(self, pcm: bytes) -> Audio | None:
+        await self._run(partial(self._encode_now, pcm), len(pcm) / 2 / self._source_rate)
+        return self._release() if self._is_enough_to_send() else None
+
+    async def _end_segment(self) -> Audio | None:
+        if not self._file_per_segment:
+            return None if self._sends_whole_files else self._release()
+        audio = await self._end_file()
+        self._encoder, self._file_offset = None, self._clock.seconds_sent
+        return audio
+
+    async def _end_file(self) -> Audio | None:
+        assert self._encoder
+        await self._run(self._encoder.finish, 0.0)
+        if self._sends_whole_files and self._held:
+            header = self._encoder.exact_header()
+            self._held[0] = header + self._held[0][len(header) :]
+        return self._release()
+
+    def _encode_now(self, pcm: bytes) -> bytes:
+        self._encoder = self._encoder or Encoder(self.spec, self._source_rate)
+        return self._encoder.encode(pcm)
+
+    async def _run(self, work: Callable[[], bytes], source_seconds: float) -> None:
+        """Do some encoding when its turn comes, and hold the bytes that it gives."""
+
+        def timed() -> bytes:
+            began = time.monotonic()
+            data = work()
+            heard_seconds = source_seconds / self.spec.speed
+            self._admission.observe(self.spec, heard_seconds, time.monotonic() - began)
+            return data
+
+        if data := work() if self._is_free else await self._queue.run(timed, self._deadline()):
+            self._held.append(data)
+
+    def _deadline(self) -> float | None:
+        if self.utterance.paced:
+            return self._clock.runs_dry_at
+        return time.monotonic() + FILE_PATIENCE_SECONDS
+
+    @property
+    def _seconds_held(self) -> float:
+        encoded = self._file_offset + (self._encoder.seconds if self._encoder else 0.0)
+        return encoded - self._clock.seconds_sent
+
+    def _is_enough_to_send(self) -> bool:
+        """Playback must not start with less audio than lasts until the next audio can be sent.
+
+        Only here is it known how much is left once the lead-in is trimmed and the codec has kept
+        some back.
+        """
+        if self._sends_whole_files:
+            return False
+        if not self.utterance.paced or self._clock.is_playing(time.monotonic()):
+            return True
+        prebuffer = self.utterance.prebuffer  # 0 for a generation that may stop to wait for words
+        if prebuffer and not self._is_free:
+            prebuffer += PREBUFFER_TURNS * self._queue.turn_seconds
+        return self._seconds_held > prebuffer
+
+    def _release(self) -> Audio | None:
+        if not self._held or self.utterance.cancelled:
+            return None
+        now = time.monotonic()
+        audio = Audio(b"".join(self._held), self._clock.seconds_sent, self._seconds_held)
+        self._held.clear()
+        restarts = not self._clock.is_playing(now)
+        self._clock.advance(audio.seconds, now)
+        # The engine assumes that playback begins with its first chunk, and never stops.
+        if restarts and (audio.offset or not self._is_free):
+            self.utterance.follow_clock()
+        return audio
