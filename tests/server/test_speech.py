@@ -188,7 +188,7 @@ def test_a_body_saved_on_windows_is_read(small_server):
 
 @pytest.mark.parametrize(("fields", "whole"), [({}, True), ({"stream": True}, False)])
 def test_flac_is_a_whole_file_unless_a_stream_is_asked_for(tiny_server, fields, whole):
-    reply = tiny_server.speak(response_format="flac", raw=True, max_new_tokens=5, **fields)
+    reply = tiny_server.speak(response_format="flac", raw=True, max_new_tokens=2, seed=1, **fields)
     assert ("content-length" in reply.headers) == whole
     if whole:
-        assert len(soundfile.read(io.BytesIO(reply.content))[0]) == 5 * 1920
+        assert len(soundfile.read(io.BytesIO(reply.content))[0]) == 2 * 1920

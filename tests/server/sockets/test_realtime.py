@@ -264,24 +264,21 @@ def test_the_style_is_only_what_follows_a_clients_marker(instructions, style):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 async def test_a_second_response_is_due_only_when_the_first_has_been_heard(puppet, cancelled):
-    async with realtime(puppet) as client:
+    async with realtime(puppet, max_queue=None) as client:
         await client.respond("A first answer that takes a long time to say. " * 10)
         await client.respond("The second.")
         first, second = await puppet.command(Submit), await puppet.command(Submit)
         assert first.job.starts_at is None and second.job.starts_at > time.monotonic() + 15
-        puppet.sound(first.id, seconds=100)
+        puppet.sound(first.id, seconds=80)
         heard = (await client.until(DELTA))[-1]["response_id"]
+        assert (await puppet.command(Retime)).starts_at == second.job.starts_at
         if cancelled:
             await client.send("response.cancel", response_id=heard)
         else:
             puppet.finish(first.id)
         retime = await puppet.command(Retime)
-        assert retime.id == second.id
-        assert (
-            retime.starts_at < time.monotonic()
-            if cancelled
-            else retime.starts_at > time.monotonic() + 60
-        )
+        wait = retime.starts_at - time.monotonic()
+        assert retime.id == second.id and (wait < 0 if cancelled else wait > 40)
 
 
 async def test_a_cancel_does_not_wait_for_a_clip(puppet, cloning):
