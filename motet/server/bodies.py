@@ -1,6 +1,7 @@
 """Request bodies, which are held to their limits while they are read."""
 
 import re
+import sys
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -19,6 +20,16 @@ _MAX_FORM_FIELDS = 100
 
 class _InMemoryParser(MultiPartParser):
     spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """Read a JSON object. The memory that it takes counts as the connection's input."""
+    body = await read_body(request.scope, request.receive)
+    fields = parse_json(body)
+    connection = connection_of(request.scope)
+    connection.hold_input(parsed_size(fields) - len(body))
+    connection.accept_input()
+    return fields
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
@@ -65,6 +76,14 @@ def parse_json(body: bytes | str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("invalid_json", "A JSON object is expected.")
     return fields
+
+
+def parsed_size(value: object) -> int:
+    """Return the memory that parsed JSON takes, which can be many times the size of its text."""
+    size = sys.getsizeof(value)
+    if isinstance(value, dict):
+        return size + sum(map(parsed_size, (*value, *value.values())))
+    return size + sum(map(parsed_size, value)) if isinstance(value, list) else size
 
 
 async def _read_pieces(scope: Scope, receive: Receive) -> AsyncGenerator[bytes, None]:

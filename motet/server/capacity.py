@@ -13,8 +13,8 @@ class Client(Protocol):
     """What `Capacity` needs of a connection."""
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether it owes the server a request, or the rest of one, and is owed nothing."""
+    def may_be_evicted(self) -> bool:
+        """Whether closing the connection would lose no accepted work."""
 
     @property
     def input_accepted(self) -> bool:
@@ -35,7 +35,7 @@ class Capacity:
     def admit(self, client: Client) -> bool:
         """Count a new connection. Return False if there is no room, and none can be made."""
         if len(self._clients) >= limits.MAX_CONNECTIONS:
-            oldest = next((other for other in self._clients if other.is_waiting), None)
+            oldest = next((other for other in self._clients if other.may_be_evicted), None)
             if oldest is None:
                 return False
             self.remove(oldest)

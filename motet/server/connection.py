@@ -49,7 +49,7 @@ class Connection:
         self._capacity = capacity
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[object] | None = None
-        self._abandoned = False
+        self._abandoned = self._trusted = False
         self._input_bytes = 0
         self._phase = Phase.IDLE
         self._seconds_without_sending = self._seconds_without_reading = 0.0
@@ -78,6 +78,10 @@ class Connection:
             await self._loop.create_future()
         raise asyncio.CancelledError
 
+    def trust(self) -> None:
+        """Note that the client has passed the key check, so that its responses are protected."""
+        self._trusted = True
+
     def hold_input(self, size: int) -> None:
         """Count `size` more bytes of memory against the limits, or fewer if it is negative."""
         if not self.input_refused and not self._abandoned:
@@ -102,7 +106,9 @@ class Connection:
     # For `Capacity`
 
     @property
-    def is_waiting(self) -> bool:
+    def may_be_evicted(self) -> bool:
+        if not self._trusted:  # or strangers could fill the server by not reading open routes
+            return True
         return self._phase is not Phase.SERVING and not self._transport.get_write_buffer_size()
 
     def abort(self) -> None:

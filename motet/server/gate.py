@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from motet.errors import RequestError
 from motet.server import limits
 from motet.server.access import Access, Headers
+from motet.server.connection import connection_of
 from motet.server.protocol import Protocols
 from motet.server.state import ServerState
 
@@ -62,7 +63,9 @@ class Gate:
             if scope.get("method") == "OPTIONS" and b"access-control-request-method" in headers:
                 app = Response(status_code=204, headers=_PREFLIGHT)
             else:
-                scope["state"]["trusted"] = self._access.check_key(scope, headers)
+                trusted = scope["state"]["trusted"] = self._access.check_key(scope, headers)
+                if trusted:
+                    connection_of(scope).trust()
             if scope["type"] == "websocket":
                 self._check_room_for_socket()
         except RequestError as error:

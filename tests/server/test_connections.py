@@ -12,6 +12,7 @@ from websockets.frames import Frame, Opcode
 
 from motet.engine.messages import Cancel
 from motet.server import limits
+from motet.server.access import Access
 from tests.server.sockets.talking import STREAM, bare, stream
 from tests.server.wire import error_of
 from tests.servers import PATIENCE
@@ -208,6 +209,16 @@ async def test_when_every_connection_is_being_served_a_new_one_gets_503(puppet, 
     await dial(head() + BODY)
     await puppet.submitted()
     assert await (await dial()).status() == 503
+
+
+@pytest.mark.parametrize("access", [Access(api_key=b"key")])
+async def test_a_stranger_gives_way_even_while_being_answered(puppet, dial, limit):
+    limit(MAX_CONNECTIONS=1)
+    puppet.service.report_metrics = asyncio.Event().wait  # so the response never ends
+    stranger = await dial(HEALTH + b"GET /metrics HTTP/1.1\r\n\r\n")
+    assert await stranger.status() == 200
+    assert await (await dial(HEALTH)).status() == 200
+    await stranger.closed()
 
 
 async def test_sockets_leave_room_for_requests(puppet, limit):
