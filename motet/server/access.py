@@ -16,7 +16,8 @@ from motet.errors import RequestError, StartupError
 Headers: TypeAlias = dict[bytes, bytes]
 
 _OPEN_PATHS = re.compile(
-    "/health|/ready|/live|/metrics|/|/playground/[^/]+|/docs|/openapi.json|/v1/audio/models"
+    "/health|/ready|/live|/metrics|/v1/audio/models"
+    "|/|/playground/[^/]+|/docs|/docs/[^/]+|/openapi[.]json"
 )
 """Anyone may read these. Every other route needs the key, so a new one is guarded by default."""
 _VOICE_LIST = "/v1/audio/voices"
