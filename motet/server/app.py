@@ -19,13 +19,14 @@ from motet.server.stream.protocol import STREAM
 PROTOCOLS = Protocols(OPENAI, STREAM)
 
 
-def create_app(server: ServerState, access: Access | str | None) -> ASGIApp:
-    if not isinstance(access, Access):
-        access = Access.from_options("0.0.0.0", access, [])
+def create_app(server: ServerState, access: Access) -> ASGIApp:
+    for transport in PROTOCOLS.transports:
+        server.metrics.add_transport(transport)
     app = DescribedApp(
         title="motet",
         version=VERSION,
         summary="Streaming text-to-speech, with OpenAI's API.",
+        docs_url=None,  # FastAPI's page needs a CDN, so `page.py` serves one that does not
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers={RequestError: _refused, 405: _wrong_method, Exception: _broken},

@@ -2,13 +2,13 @@
 
 import re
 import sys
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import pydantic_core
 from starlette.formparsers import FormParser, MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.types import Receive, Scope
 
 from motet.errors import RequestError
 from motet.server.connection import connection_of
@@ -24,7 +24,9 @@ class _InMemoryParser(MultiPartParser):
 
 async def read_json(request: Request) -> dict[str, Any]:
     """Read a JSON object. The memory that it takes counts as the connection's input."""
-    body = await read_body(request.scope, request.receive)
+    body = bytearray()
+    async for piece in _read_pieces(request):
+        body += piece
     fields = parse_json(body)
     connection = connection_of(request.scope)
     connection.hold_input(parsed_size(fields) - len(body))
@@ -32,16 +34,9 @@ async def read_json(request: Request) -> dict[str, Any]:
     return fields
 
 
-async def read_body(scope: Scope, receive: Receive) -> bytes:
-    body = bytearray()
-    async for piece in _read_pieces(scope, receive):
-        body += piece
-    return bytes(body)
-
-
 async def read_form(request: Request) -> dict[str, str | bytes]:
     """Read the text fields and the one file of a form. Empty fields count as not given."""
-    pieces = _read_pieces(request.scope, request.receive)
+    pieces = _read_pieces(request)
     parser: MultiPartParser | FormParser
     match request.headers.get("content-type", "").partition(";")[0].strip().lower():
         case "multipart/form-data":
@@ -66,11 +61,13 @@ async def read_form(request: Request) -> dict[str, str | bytes]:
         await form.close()
 
 
-def parse_json(body: bytes | str) -> dict[str, Any]:
+def parse_json(body: bytes | bytearray | str) -> dict[str, Any]:
     data = body.encode() if isinstance(body, str) else body
     _check_values(data)
+    if data.startswith(BOM_UTF8):
+        data = data[len(BOM_UTF8) :]
     try:
-        fields = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"))
+        fields = pydantic_core.from_json(data)
     except ValueError as error:
         raise RequestError("invalid_json", f"This is not valid UTF-8 JSON: {error}.") from None
     if not isinstance(fields, dict):
@@ -86,13 +83,13 @@ def parsed_size(value: object) -> int:
     return size + sum(map(parsed_size, value)) if isinstance(value, list) else size
 
 
-async def _read_pieces(scope: Scope, receive: Receive) -> AsyncGenerator[bytes, None]:
+async def _read_pieces(request: Request) -> AsyncGenerator[bytes, None]:
     """Yield the body as it arrives, and then an empty piece, which Starlette's parsers expect."""
-    _check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
-    connection = connection_of(scope)
+    _check_size(int(request.headers.get("content-length", 0)))
+    connection = connection_of(request.scope)
     size, more = 0, True
     while more:
-        message = await receive()
+        message = await request.receive()
         if message["type"] == "http.disconnect":
             await connection.drop()
         connection.check_input()
@@ -109,10 +106,10 @@ def _check_size(size: int) -> None:
         raise RequestError("payload_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
 
 
-def _check_values(data: bytes) -> None:
+def _check_values(data: bytes | bytearray) -> None:
     """Refuse megabytes of `[{},{},...]`, which would take seconds and gigabytes to decode."""
 
-    def crowded(text: bytes) -> bool:
+    def crowded(text: bytes | bytearray) -> bool:
         return sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES
 
     # Strings are taken out only on a second look, since that is slower than counting.

@@ -7,7 +7,6 @@ Each worker counts its own requests, and the supervisor counts the engine's work
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from itertools import product
 from typing import Literal, TypeAlias, get_args
 
 import prometheus_client
@@ -15,7 +14,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 
 from motet.engine.messages import Ready, Stats
 
-Transport: TypeAlias = Literal["http", "ws", "realtime"]
+Transport: TypeAlias = str
+"""The label that a protocol gives to its requests, such as `http`."""
 Outcome: TypeAlias = Literal[
     "stop", "length", "guard", "cancelled", "invalid", "overloaded", "error"
 ]
@@ -59,11 +59,10 @@ class Metrics(_Registry):
         super().__init__()
         ProcessCollector(namespace="motet", registry=self.registry)
 
-        labels = ("transport", "outcome")
-        requests = self._counter("requests", "Requests, utterances and responses ended.", *labels)
-        self.requests = {
-            key: requests.labels(*key) for key in product(get_args(Transport), get_args(Outcome))
-        }
+        self._requests = self._counter(
+            "requests", "Requests, utterances and responses ended.", "transport", "outcome"
+        )
+        self.requests: dict[tuple[Transport, Outcome], Counter] = {}
         self.audio_seconds = self._counter("audio_seconds", "Audio made for clients.")
         self.input_characters = self._counter("input_characters", "Text accepted.")
         self.underruns = self._counter("underruns", "Streams that fell behind their playback.")
@@ -72,12 +71,20 @@ class Metrics(_Registry):
         lookups = self._counter("voice_cache", "Look-ups of an encoded clip.", "result")
         self.voice_cache = {result: lookups.labels(result) for result in ("hit", "miss")}
 
-        waits = self._histogram("first_audio_seconds", "Text to first audio.", _WAITS, "transport")
-        self.first_audio = {transport: waits.labels(transport) for transport in get_args(Transport)}
+        self._first_audio = self._histogram(
+            "first_audio_seconds", "Text to first audio.", _WAITS, "transport"
+        )
+        self.first_audio: dict[Transport, Histogram] = {}
         self.queue_seconds = self._histogram("queue_seconds", "The wait for a slot.", _WAITS)
         self.real_time_factor = self._histogram(
             "real_time_factor", "Wall time divided by audio time.", _FACTORS
         )
+
+    def add_transport(self, transport: Transport) -> None:
+        """Start a label's series at zero, so that Prometheus sees its first request as a rise."""
+        self.first_audio[transport] = self._first_audio.labels(transport)
+        for outcome in get_args(Outcome):
+            self.requests[transport, outcome] = self._requests.labels(transport, outcome)
 
 
 class SupervisorMetrics(_Registry):

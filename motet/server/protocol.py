@@ -43,14 +43,15 @@ class Protocols:
     def __init__(self, *protocols: Protocol) -> None:
         self.routers = [router for protocol in protocols for router in protocol.routers]
         self._protocols = protocols
-        self._transports = [
+        self.transports = [name for each in protocols for name in each.transports.values()]
+        self._paths = [
             (compile_path(path)[0], transport)
             for protocol in protocols
             for path, transport in protocol.transports.items()
         ]
 
     def transport_of(self, scope: Scope) -> Transport | None:
-        return next((name for path, name in self._transports if path.match(scope["path"])), None)
+        return next((name for path, name in self._paths if path.match(scope["path"])), None)
 
     def error_response(self, scope: Scope, error: RequestError) -> Response:
         renderers = (each.render_error for each in self._protocols if each.serves(scope))

@@ -10,7 +10,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 from websockets.frames import Frame, Opcode
 
-from motet.engine.messages import Cancel
+from motet.engine.messages import Cancel, Encode
 from motet.server import limits
 from motet.server.access import Access
 from tests.server.sockets.talking import STREAM, bare, stream
@@ -297,12 +297,33 @@ async def test_a_socket_s_messages_stop_counting_once_they_are_handled(puppet, l
         await until(lambda: puppet.web.capacity.shared_bytes == 0)
 
 
-async def test_pongs_that_are_never_read_share_the_limit(puppet, limit):
-    limit(SHARED_INPUT_BYTES=128 * KIB)
+async def test_json_counts_as_the_memory_that_it_takes(puppet, limit):
+    limit(SHARED_INPUT_BYTES=MIB)
+    wide = {"type": "input.cancel", "padding": "\N{GRINNING FACE}" + " " * 400 * KIB}
+    assert error_of(await puppet.http.post(SPEECH, json=wide)) == (503, "overloaded", None)
+    async with stream(puppet) as client:
+        await client.send(**wide)
+        assert await client.close_code() == 1013
+
+
+async def test_messages_that_wait_behind_a_clip_share_the_limit(puppet, limit, cloning):
+    limit(SHARED_INPUT_BYTES=MIB)
     async with bare(puppet, STREAM) as client:
+        await client.send("session.config", ref_audio=cloning)
+        await puppet.command(Encode)
+        for _ in range(4):
+            await client.send("input.text", text=" " * 300 * KIB)
+        assert await client.close_code() == 1013
+
+
+@pytest.mark.parametrize("asking", [Frame(Opcode.PING, bytes(125)), Frame(Opcode.TEXT, b"{}")])
+async def test_replies_that_are_never_read_share_the_limit(puppet, limit, asking):
+    limit(SHARED_INPUT_BYTES=128 * KIB)
+    async with stream(puppet) as client:
         transport = client.socket.transport
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, KIB)
         transport.pause_reading()
-        transport.write(Frame(Opcode.PING, bytes(125)).serialize(mask=True) * 12_000)
-        await until(lambda: puppet.service.idle)
+        await until(
+            lambda: transport.write(asking.serialize(mask=True) * 20) or puppet.service.idle
+        )
         transport.abort()

@@ -1,5 +1,7 @@
 """The key, the origin rule and the spelling of paths, on a server with no engine process."""
 
+import re
+
 import pytest
 from fastapi import APIRouter
 from starlette.responses import JSONResponse
@@ -57,6 +59,16 @@ async def test_a_wrong_base_url_gets_a_hint(puppet, path):
     assert "Did you mean /v1/audio/speech?" in response.text
 
 
+@rules(key=KEY)
+async def test_the_api_s_reference_needs_no_key_and_no_other_host(puppet):
+    page = (await puppet.http.get("/docs")).text
+    assert "//" not in page
+    files = re.findall(r'(?:src|href)="(.*?)"', page)
+    assert len(files) == 3
+    for file in [*files, "openapi.json"]:
+        assert (await puppet.http.get(file)).status_code == 200
+
+
 @pytest.fixture
 def new_protocol(monkeypatch):
     router = APIRouter()
@@ -68,7 +80,7 @@ def new_protocol(monkeypatch):
     def render_error(error, request_id):
         return JSONResponse({"fault": error.code, "id": request_id}, 418)
 
-    protocol = Protocol([router], {"/new/{voice}": "ws"}, render_error)
+    protocol = Protocol([router], {"/new/{voice}": "new"}, render_error)
     monkeypatch.setattr(app, "PROTOCOLS", Protocols(protocol))
 
 
@@ -76,7 +88,7 @@ def new_protocol(monkeypatch):
 async def test_a_new_protocol_is_guarded_and_has_its_own_errors_and_label(new_protocol, puppet):
     refused = await puppet.http.post("/new/amy", headers={"x-request-id": "r1"})
     assert refused.json() == {"fault": "invalid_api_key", "id": "r1"}
-    assert puppet.metric("requests_total", transport="ws", outcome="invalid") == 1
+    assert puppet.metric("requests_total", transport="new", outcome="invalid") == 1
     puppet.http.headers["x-api-key"] = KEY
     assert (await puppet.http.post("/new/amy")).json()["fault"] == "voice_not_found"
     assert (await puppet.http.get("/new/amy")).json()["fault"] == "method_not_allowed"

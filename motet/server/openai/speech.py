@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 
 from motet.audio.formats import FORMATS, content_type
 from motet.errors import RequestError
-from motet.server.bodies import parse_json, read_body
+from motet.server.bodies import read_json
 from motet.server.connection import connection_of
 from motet.server.errors import describe, documented
 from motet.server.openai.ignored import ignored_fields_header
@@ -72,7 +72,7 @@ async def create_speech(request: Request) -> Response:
         request_metrics = stack.enter_context(server.track("http", request.state.request_id))
         server.check_open()
         server.speech.check_room()  # before the body is read, so that a refusal costs little
-        asked = SpeechRequest.parse(parse_json(await read_body(request.scope, request.receive)))
+        asked = SpeechRequest.parse(await read_json(request))
         request_metrics.begin(asked.input)
         resolved = await server.speech.resolve(asked)
         connection_of(request.scope).release_input()  # the resolved request holds no clip

@@ -12,35 +12,45 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from motet.errors import RequestError
-from motet.server.bodies import parse_json
+from motet.server.bodies import parse_json, parsed_size
+from motet.server.connection import Connection, connection_of, message_size
 from motet.server.limits import MAX_BODY_BYTES
 
 _PIECE_BYTES = 1 << 19
 """Streamed audio in one message: many clients refuse a message over 1 MiB, base64 included."""
-_MESSAGE_BYTES = 256
-"""About what a queued message costs besides its payload."""
 
 
 class Channel:
     """`post` never waits, so a cancel is answered in one go, with no audio slipping in between.
 
     Whoever posts audio then waits for `drained`, so a slow reader holds up only its own generation.
+    The client's messages, and the unsent replies to them, count as the connection's input.
     """
 
     def __init__(self, websocket: WebSocket) -> None:
         self.active_at = time.monotonic()
         """When a message last passed, in either direction."""
         self._websocket = websocket
-        self._inbox = _Queue()
-        self._outbox = _Queue()
+        self._connection = connection_of(websocket.scope)
+        self._inbox = _Queue(self._connection)
+        self._outbox = _Queue(self._connection)
+        self._handler: asyncio.Task[object] | None = None
+        """The task that takes the messages. Whatever it posts is a reply."""
+        self._bytes_in_hand = 0
         self._looking_at = 0
 
     async def next_message(self) -> dict[str, Any]:
         """Raises `RequestError` for a frame that is not a JSON object."""
+        self._handler = asyncio.current_task()
+        self._connection.hold_input(-self._bytes_in_hand)  # the last message has been handled
+        self._bytes_in_hand = 0
         await self._outbox.at_most(MAX_BODY_BYTES)  # a client that asks, but reads no answers
         while (frame := await self._inbox.get()).get("skipped"):
             pass
-        return _parse(frame)
+        message = _parse(frame)
+        self._bytes_in_hand = parsed_size(message)
+        self._connection.hold_input(self._bytes_in_hand)
+        return message
 
     async def look_ahead(self) -> AsyncIterator[dict[str, Any]]:
         """Yield the waiting messages, and then new ones, while nobody calls `next_message`."""
@@ -66,7 +76,8 @@ class Channel:
             self._outbox.put({"type": "websocket.send", "bytes": message})
         else:
             text = pydantic_core.to_json(message, inf_nan_mode="null").decode()
-            self._outbox.put({"type": "websocket.send", "text": text})
+            is_reply = asyncio.current_task() is self._handler
+            self._outbox.put({"type": "websocket.send", "text": text}, is_input=is_reply)
 
     async def drained(self) -> None:
         await self._outbox.at_most(0)
@@ -79,7 +90,8 @@ class Channel:
         """Fill the inbox. Like `transmit`, it ends by raising `WebSocketDisconnect`."""
         while (message := await self._websocket.receive())["type"] == "websocket.receive":
             self.active_at = time.monotonic()
-            self._inbox.put(message)
+            self._inbox.put(message, is_input=True)
+            del message  # it may be large, and the next one may be long in coming
             await self._inbox.at_most(MAX_BODY_BYTES)
         raise WebSocketDisconnect
 
@@ -117,22 +129,28 @@ def _parse_quietly(frame: Message) -> dict[str, Any]:
 class _Queue:
     """ASGI messages, counted in bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.messages: deque[Message] = deque()
+        self._connection = connection
         self._size = 0
         self._grew = asyncio.Event()
         self._shrank = asyncio.Event()
 
-    def put(self, message: Message) -> None:
-        self.messages.append(message)
-        self._size += _size(message)
+    def put(self, message: Message, is_input: bool = False) -> None:
+        size = message_size(message)
+        self.messages.append({**message, "size": size, "is_input": is_input})
+        self._size += size
         self._grew.set()
+        if is_input:
+            self._connection.hold_input(size)
 
     async def get(self) -> Message:
         await self.peek(0)
         message = self.messages.popleft()
-        self._size -= _size(message)
+        self._size -= message["size"]
         self._shrank.set()
+        if message["is_input"]:
+            self._connection.hold_input(-message["size"])
         return message
 
     async def peek(self, index: int) -> Message:
@@ -145,7 +163,3 @@ class _Queue:
         while self._size > size:
             self._shrank.clear()
             await self._shrank.wait()
-
-
-def _size(message: Message) -> int:
-    return _MESSAGE_BYTES + len(message.get("text") or message.get("bytes") or "")
