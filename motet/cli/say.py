@@ -34,6 +34,9 @@ def say(
     ] = None,
     encoding: Annotated[str, typer.Option(help="The text encoding of the input.")] = "utf-8",
     format: Annotated[str | None, typer.Option(help="Overrides the extension.")] = None,
+    subtitles: Annotated[
+        Path | None, typer.Option(help="Also write subtitles, to this .srt or .vtt file.")
+    ] = None,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
     fields: dict[str, Any],
     settings: Settings,
@@ -45,6 +48,7 @@ def say(
     from motet.library import files
     from motet.library.asynchronous import parse_options
     from motet.library.blocking import Synthesizer
+    from motet.library.subtitles import format_of, render
 
     piped = output == _STANDARD
     if piped and sys.stdout.isatty():
@@ -52,12 +56,18 @@ def say(
     if not piped:
         files.check_not_input(output, fields["ref_audio"], file, "/dev/stdin")
     fields["response_format"] = format or ("wav" if piped else files.format_of(output))
+    if subtitles:
+        files.check_not_input(subtitles, fields["ref_audio"], file, "/dev/stdin")
+        if subtitles.resolve() == output.resolve():
+            raise MotetError("--subtitles and --output name the same file.")
+        subtitle_format, fields["word_timestamps"] = format_of(subtitles), True
     # Whatever can be refused without the model is refused before it is loaded.
     options = parse_options(fields).model_dump(exclude_unset=True)
     words = _read(text, file, encoding)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with (
+        files.replacing(subtitles) if subtitles else nullcontext() as subtitle_file,
         nullcontext(sys.stdout.buffer) if piped else files.replacing(output) as audio,
         Synthesizer(voices_dir=voices_dir, **dataclasses.asdict(settings)) as synthesizer,
         Progress(
@@ -73,6 +83,8 @@ def say(
             progress.update(task, completed=done)
 
         report = synthesizer.save(words, audio, progress=show, **options)
+        if subtitle_file:
+            subtitle_file.write(render(report.words or [], subtitle_format).encode())
     if report.ignored:
         typer.echo("This model has no use for --transcript.", err=True)
     if report.finish_reason != "stop":

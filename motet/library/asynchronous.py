@@ -13,7 +13,7 @@ from motet.engine.client import Engine
 from motet.engine.settings import DEFAULT_MODEL, Settings
 from motet.errors import MotetError, RequestError, invalid
 from motet.library import files
-from motet.speech.events import Audio, FinishReason, SegmentEnd
+from motet.speech.events import Audio, FinishReason, SegmentEnd, Words, WordTime
 from motet.speech.output import Output, Packaging
 from motet.speech.request import Options
 from motet.speech.service import SpeechService
@@ -33,6 +33,8 @@ class Report:
     finish_reason: FinishReason
     ignored: tuple[str, ...]
     """Options that this model had no use for."""
+    words: list[WordTime] | None = field(repr=False)
+    """When each word is spoken. It is None unless `word_timestamps=True` was given."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,15 @@ class AsyncSynthesizer:
     async def say(self, text: str, **options: Any) -> Speech:
         """Return all of the speech at once."""
         with await self._open(text, parse_options(options), "file", paced=False) as output:
-            audio = b"".join([event.data async for event in output if isinstance(event, Audio)])
-        return Speech(**vars(_report(output)), audio=audio)
+            events = [event async for event in output]
+        audio = b"".join(event.data for event in events if isinstance(event, Audio))
+        words = [word for event in events if isinstance(event, Words) for word in event.words]
+        return Speech(**vars(_report(output, words)), audio=audio)
 
     async def stream(self, text: str, **options: Any) -> AsyncGenerator[bytes]:
         """Yield the speech as it is made. Closing the generator stops the work."""
+        if options.get("word_timestamps"):
+            raise invalid("word_timestamps", "`stream` yields only audio, so use `say` or `save`")
         with await self._open(text, parse_options(options), "stream", paced=True) as output:
             async for event in output:
                 if isinstance(event, Audio):
@@ -113,10 +119,13 @@ class AsyncSynthesizer:
                 return await self.save(text, opened, progress=progress, **options)
         options["response_format"] = options.get("response_format") or files.format_of_file(file)
         start = file.tell() if files.can_rewrite(file) else None
+        words: list[WordTime] = []
         with await self._open(text, parse_options(options), "stream", paced=False) as output:
             async for event in output:
                 if isinstance(event, Audio):
                     file.write(event.data)
+                elif isinstance(event, Words):
+                    words += event.words
                 elif progress and isinstance(event, SegmentEnd):
                     progress(1 - output.utterance.unspoken / output.utterance.characters)
         if start is not None:
@@ -124,7 +133,7 @@ class AsyncSynthesizer:
             file.seek(start)
             file.write(output.exact_header())
             file.seek(end)
-        return _report(output)
+        return _report(output, words)
 
     def _ready(self) -> SpeechService:
         if self._engine.state != "ready":
@@ -143,7 +152,7 @@ class AsyncSynthesizer:
         return speech.output(speech.speak(resolved, text, paced=paced, at_once=at_once), packaging)
 
 
-def _report(output: Output) -> Report:
+def _report(output: Output, words: list[WordTime]) -> Report:
     utterance = output.utterance
     return Report(
         output.spec.sample_rate,
@@ -151,6 +160,7 @@ def _report(output: Output) -> Report:
         utterance.seed,
         utterance.finish_reason,
         utterance.resolved.ignored,
+        words if utterance.resolved.options.word_timestamps else None,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 import regex
 
 from motet.errors import MotetError
-from motet.speech.word_times import WordTime
+from motet.speech.events import WordTime
 from motet.text.abbreviations import ends_in_abbreviation
 
 SubtitleFormat: TypeAlias = Literal["srt", "vtt"]
@@ -109,7 +109,7 @@ def _spaced(words: Sequence[WordTime]) -> Iterator[str]:
     """Yield each word, with a space before it unless it touched the previous word in the text."""
     yield words[0].word
     for previous, word in pairwise(words):
-        touching = previous.position + len(previous.word) == word.position
+        touching = previous.position + len(previous.written) == word.position
         yield word.word if touching else f" {word.word}"
 
 

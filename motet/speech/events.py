@@ -1,6 +1,6 @@
 """The events of an utterance, in the order in which its listener should get them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from motet.text.segment import Segment
@@ -46,6 +46,38 @@ class Audio:
 
 
 @dataclass(frozen=True, slots=True)
+class WordTime:
+    """When a word is heard. The times are approximate."""
+
+    word: str
+    """The caller's own spelling, with its punctuation and without tags."""
+    start: float
+    end: float
+    """Seconds from the start of the audio."""
+    position: int
+    """The index of the word's first character in the caller's text."""
+    written: str = field(repr=False)
+    """The caller's text from there to the word's end. It differs if a tag is inside the word."""
+    ends_run: bool = field(repr=False)
+    """False if the segment's next word follows with no space, as in Chinese."""
+
+
+@dataclass(frozen=True, slots=True)
+class Words:
+    """The times of the next words. They follow those words' audio, unless that is a whole file."""
+
+    words: list[WordTime]
+    until: float
+    """All the words that start before this time have now been given."""
+
+    def as_dicts(self) -> list[dict[str, object]]:
+        return [
+            {"word": w.word, "start_ms": round(1000 * w.start), "end_ms": round(1000 * w.end)}
+            for w in self.words
+        ]
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     input_tokens: int
     """The positions of all prompts."""
@@ -67,5 +99,5 @@ class Done:
 
 UtteranceEvent: TypeAlias = SegmentStart | bytes | Silence | SegmentEnd | Flushed
 """What an utterance gives the output stage. Bytes are 16-bit mono PCM at the model's rate."""
-Event: TypeAlias = SegmentStart | Audio | SegmentEnd | Flushed | Done
+Event: TypeAlias = SegmentStart | Audio | Words | SegmentEnd | Flushed | Done
 """What the output stage gives a protocol."""

@@ -14,7 +14,7 @@ from motet.models.prompt import Ids
 from motet.speech.events import FinishReason, GuardReason
 from motet.speech.resolved import ResolvedRequest
 from motet.speech.seeds import retry_seed
-from motet.text.segment import Segment
+from motet.text.segment import Segment, join
 from motet.text.splitter import weight
 
 ALLOWANCE_SECONDS, SECONDS_PER_TOKEN = 6.0, 1.0
@@ -37,6 +37,7 @@ class GuardedSegment:
         self, engine: Engine, resolved: ResolvedRequest, segment: Segment, job: Job
     ) -> None:
         self.segment = segment
+        self._fed: list[Segment] = []
         self.text = segment.text
         """The segment's text, and any words that have been fed since."""
         self.job = job
@@ -107,9 +108,15 @@ class GuardedSegment:
         finished = self._generation.finished
         return finished.codes if finished and self.finish_reason != "guard" else None
 
-    def feed(self, word: str, final: bool = False) -> None:
-        self._generation.feed(self._engine.prompter.more(word, final), final)
-        self.text += word
+    def with_fed_words(self) -> Segment:
+        return join([self.segment, *self._fed]) if self._fed else self.segment
+
+    def feed(self, word: Segment | None) -> None:
+        """Give the generation its next word. None tells it that the text has ended."""
+        text, final = word.text if word else "", word is None
+        self._generation.feed(self._engine.prompter.more(text, final), final)
+        self._fed += [word] if word else []
+        self.text += text
         self._takes_words, self._allowance_bytes = not final, None
 
     def retime(self, starts_at: float) -> None:

@@ -1,17 +1,21 @@
 """The output stage: turns an utterance's PCM into the events that every protocol translates."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias, TypeVar
 
 from motet.audio.encoder import Encoder, passes_through
 from motet.audio.formats import AudioSpec
 from motet.speech.admission import EncodingAdmission
 from motet.speech.encode_queue import EncodeQueue
-from motet.speech.events import Audio, Done, Event, SegmentEnd, Silence
+from motet.speech.events import Audio, Done, Event, SegmentEnd, Silence, Words
 from motet.speech.utterance import Utterance
+from motet.speech.word_times import WordTimer
+from motet.text.segment import Word
 
+T = TypeVar("T")
 Packaging: TypeAlias = Literal["stream", "file", "segment_streams", "segment_files"]
 """The audio is one file or one for each segment, and each is sent as it is made or when whole."""
 
@@ -21,6 +25,10 @@ FILE_PATIENCE_SECONDS = 2.0
 """Audio that nobody is listening to is encoded as if it were due this much later."""
 PREBUFFER_TURNS = 6
 """Playback starts with enough audio for this many turns of a busy event loop."""
+BUSY_TURN_SECONDS = 0.02
+"""While a turn of the event loop takes longer, no work is spent on giving word times early."""
+
+_NO_WORDS = Words([], 0.0)
 
 
 class Output:
@@ -48,6 +56,10 @@ class Output:
         self._file_offset = 0.0
         """The seconds of audio in the files before the present one."""
         self._held: list[bytes] = []
+        self._wants_words = utterance.resolved.options.word_timestamps
+        self._timer = WordTimer(self._source_rate, spec.speed) if self._wants_words else None
+        self._unsent_words = _NO_WORDS
+        """A cancel can come between an alignment and its event. It must not lose those words."""
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +74,22 @@ class Output:
     def cancel(self) -> None:
         self.utterance.cancel()
         self._admission.leave(self)
+
+    def follow_words(self) -> None:
+        """Make `words_reached` work without `word_timestamps`. Call this before iterating.
+
+        `Words` events then come only for a segment that is long or is cut short.
+        """
+        self._timer = self._timer or WordTimer(self._source_rate, self.spec.speed)
+
+    def words_reached(self) -> Words:
+        """After a cancel or a failure, time the remaining words that the sent audio has reached."""
+        sent = self._clock.seconds_sent
+        if not self._timer:
+            return _NO_WORDS
+        unsent, self._unsent_words = self._unsent_words, _NO_WORDS
+        rest = unsent.words + self._timer.take_rest(self.utterance.present_words(), False).words
+        return Words([replace(w, end=min(w.end, sent)) for w in rest if w.start < sent], sent)
 
     def exact_header(self) -> bytes:
         """After a stream has ended, write this over its first bytes to state its length."""
@@ -83,12 +111,19 @@ class Output:
             await self._enter()
             async for event in utterance:
                 if isinstance(event, bytes | Silence):
+                    if self._timer:
+                        self._timer.add(event)
                     for pcm in self._slices(event):
                         if audio := await self._encode(pcm):
                             yield audio
+                    if self._timer and (words := await self._settled_words(self._timer)):
+                        yield words
                     continue
-                if isinstance(event, SegmentEnd) and (audio := await self._end_segment()):
-                    yield audio
+                if isinstance(event, SegmentEnd):
+                    if audio := await self._end_segment():
+                        yield audio
+                    if self._timer and (words := await self._last_words(self._timer, event)):
+                        yield words
                 if not utterance.cancelled:
                     yield event
             if self._encoder and (audio := await self._end_file()):
@@ -137,17 +172,45 @@ class Output:
         return self._encoder.encode(pcm)
 
     async def _run(self, work: Callable[[], bytes], source_seconds: float) -> None:
-        """Do some encoding when its turn comes, and hold the bytes that it gives."""
+        """Do some encoding, and hold the bytes that it gives."""
+        if data := work() if self._is_free else await self._in_turn(work, source_seconds):
+            self._held.append(data)
 
-        def timed() -> bytes:
+    async def _settled_words(self, timer: WordTimer) -> Words | None:
+        """Give times within a segment if it is long, or if its listener is running out of them."""
+        heard, dry_at = None, self._clock.runs_dry_at
+        if self._wants_words and dry_at and self._queue.turn_seconds < BUSY_TURN_SECONDS:
+            heard = self._clock.seconds_sent - max(0.0, dry_at - time.monotonic())
+        return await self._align(timer.take_settled) if timer.is_due(heard) else None
+
+    async def _last_words(self, timer: WordTimer, end: SegmentEnd) -> Words | None:
+        complete = end.finish_reason == "stop"
+        if complete and not self._wants_words:
+            timer.take_rest([], complete)  # with no words, it only drops the audio
+            return None
+        return await self._align(partial(timer.take_rest, complete=complete))
+
+    async def _align(self, take: Callable[[Sequence[Word]], Words]) -> Words | None:
+        def work() -> None:
+            self._unsent_words = take(self.utterance.present_words())
+
+        await self._in_turn(work, 0.0)
+        if self.utterance.cancelled:
+            return None
+        words, self._unsent_words = self._unsent_words, _NO_WORDS
+        return words if words.words else None
+
+    def _in_turn(self, work: Callable[[], T], source_seconds: float) -> Awaitable[T]:
+        """Run the work once no other listener's is more urgent, and tell admission its cost."""
+
+        def timed() -> T:
             began = time.monotonic()
-            data = work()
+            result = work()
             heard_seconds = source_seconds / self.spec.speed
             self._admission.observe(self.spec, heard_seconds, time.monotonic() - began)
-            return data
+            return result
 
-        if data := work() if self._is_free else await self._queue.run(timed, self._deadline()):
-            self._held.append(data)
+        return self._queue.run(timed, self._deadline())
 
     def _deadline(self) -> float | None:
         if self.utterance.paced:

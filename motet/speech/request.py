@@ -31,7 +31,7 @@ _REFUSED = frozenset(
         "duration_seconds",
     }
 )
-_REFUSED_WHEN_TRUE = frozenset({"word_timestamps", "ignore_eos", "ssml"})
+_REFUSED_WHEN_TRUE = frozenset({"ignore_eos", "ssml"})
 _LARGEST_EXACT_FLOAT = 2**53
 _AGENTS_SDK_PROMPT = "You will receive partial sentences."
 
@@ -101,6 +101,8 @@ class Options(BaseModel):
     """The most autoregressive steps, summed over segments."""
     frames_per_character: Annotated[float, Field(gt=0, le=10)] | None = None
     """Ends each segment after this many frames for each character. It is for load tests."""
+    word_timestamps: bool = False
+    """Report when each word is spoken. Over HTTP, this needs `stream_format: "sse"`."""
     raw: bool = False
     """Exactly one generation: no splitting, trimming, padding, retry or guard."""
 
@@ -170,6 +172,8 @@ class SpeechRequest(Options):
             raise invalid("input", "it is blank")
         if self.stream_format == "sse" and not self.stream:
             raise invalid("stream_format", "sse needs 'stream' to be true")
+        if self.word_timestamps and self.stream_format != "sse":
+            raise invalid("stream_format", "plain bytes cannot carry 'word_timestamps', so use sse")
 
 
 def _respell(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from motet.speech.request import MAX_INPUT
 from motet.speech.resolved import ResolvedRequest, check_fit
 from motet.speech.seeds import random_seed, segment_seed
 from motet.text.abbreviations import ends_in_abbreviation
-from motet.text.segment import Segment
+from motet.text.segment import Segment, Word
 from motet.text.segmenter import Flush, Segmenter, has_speech
 from motet.text.splitter import Granularity, weight
 
@@ -87,6 +87,7 @@ class Utterance:
         self._submitting = self._ended = self._engine_expects_more = False
         self._submitted = self._played = 0
         self._pause_owed = 0.0
+        self._playing: GuardedSegment | None = None
         self._retired_usage = Usage(0, 0)
         self._starving: asyncio.TimerHandle | None = None
         if whole is not None:
@@ -212,9 +213,9 @@ class Utterance:
             return False
         if last and last.takes_words:
             if isinstance(item, Flush) or self._is_full(last, item.text):
-                last.feed("", final=True)
+                last.feed(None)
                 return True
-            last.feed(item.text)
+            last.feed(item)
         elif isinstance(item, Flush):
             if event := self._flushes.popleft():
                 self._to_play.append(event)
@@ -280,6 +281,10 @@ class Utterance:
 
     # The listener's side: audio goes out.
 
+    def present_words(self) -> list[Word]:
+        """Return the words so far of the segment that has had its start event but not its end."""
+        return self._playing.with_fed_words().words() if self._playing else []
+
     def follow_clock(self) -> None:
         """Tell the engine the deadline of the segment that is being heard, as the clock has it."""
         if self.paced and self._running:
@@ -333,7 +338,7 @@ class Utterance:
         started = False
         async for pcm in running.audio():
             if not started:
-                started = True
+                started, self._playing = True, running
                 yield SegmentStart(self._played, running.segment)
                 if self._pause_owed:
                     pause, self._pause_owed = Silence(self._pause_owed), 0.0
@@ -348,6 +353,7 @@ class Utterance:
             if running.segment.pause_after:
                 yield Silence(running.segment.pause_after)
             yield SegmentEnd(self._played, running.finish_reason)
+            self._playing = None
             self._played += 1
         elif not self._played or running.finish_reason != "length":
             raise self._no_audio(running)

@@ -1,97 +1,118 @@
-"""Gives the words of one segment their times, as its audio arrives."""
+"""Gives an utterance's words their times, as its audio arrives."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import regex
+from collections.abc import Sequence
 
 from motet.audio.alignment import Span, align
+from motet.speech.events import Silence, Words, WordTime
 from motet.text.segment import Word
+
+MAX_UNTIMED_SECONDS = 8.0
+"""A longer segment is aligned in parts, so that one alignment takes only a few milliseconds."""
+FIRST_EARLY_SECONDS = 0.75
+"""A fast engine has made the whole first segment before its listener is this far into it."""
+EARLY_LEAD_SECONDS = 0.2
+"""Times are wanted this long before the listener reaches the words that have none."""
+EARLY_STEP_SECONDS = 1.0
+"""A segment is aligned again only after this much more of its audio has come."""
 
 _UNSETTLED_SECONDS = 0.5
 """While more audio is to come, words that end this close to its end may still move."""
 _CONTEXT_SECONDS = 2.0
 """This much audio whose words already have times is aligned again, to anchor the words after it."""
-
-# These scripts put no space between words, so each character is timed, with its punctuation.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
-_HAS_UNSPACED = regex.compile(rf"[{_UNSPACED}]")
-_PIECE = regex.compile(
-    rf"\W*(?:[{_UNSPACED}][\p{{M}}ー]*[^\w\p{{Ps}}\p{{Pi}}]*|[^{_UNSPACED}]+)(?:\W+$)?"
-)
-
-
-@dataclass(frozen=True, slots=True)
-class WordTime:
-    """When a word is heard. The times are approximate."""
-
-    word: str
-    """The caller's own spelling, with its punctuation."""
-    start: float
-    end: float
-    """Seconds from the start of the audio."""
-    position: int
-    """The index of the word's first character in the caller's text."""
+_KEPT_PAUSE_SECONDS = 0.2
+"""The aligner is shown only this much of a pause that the text asked for."""
 
 
 class WordTimer:
-    """Call `add` with the segment's audio, `take_settled` at any time, and `take_rest` once.
+    """Add all audio as it passes. Call `take_settled` within a segment, and `take_rest` to end it.
 
-    Each word is returned once, in order. `offset` is where the segment starts in the utterance, in
-    seconds before the change of `speed`.
+    Both take all the words of the present segment, and return those that they have not returned
+    before. Times are as the listener hears them. Inside, they are the model's, before `speed`.
     """
 
-    def __init__(self, words: Sequence[Word], rate: int, offset: float, speed: float) -> None:
-        self._words = [piece for word in words for piece in _pieces(word)]
-        self._rate = rate
-        self._speed = speed
-        self._pcm = bytearray()
-        self._offset = offset
-        """Where `_pcm` starts. Audio and words that are no longer needed are dropped."""
-        self._taken = 0
-        """How many of `_words` have been returned."""
-        self._taken_until = offset
+    def __init__(self, rate: int, speed: float) -> None:
+        self._rate, self._speed = rate, speed
+        self._added_until = self._tried_until = self._taken_until = 0.0
+        self._begin_segment()
 
-    def add(self, pcm: bytes) -> None:
-        self._pcm += pcm
+    def add(self, audio: bytes | Silence) -> None:
+        if isinstance(audio, bytes):
+            self._pcm += audio
+            self._added_until += len(audio) / 2 / self._rate
+            return
+        length = audio.seconds * self._speed
+        kept = round(min(length, _KEPT_PAUSE_SECONDS) * self._rate)
+        left_out = length - kept / self._rate
+        self._left_out.append((self._seconds_held + kept / 2 / self._rate, left_out))
+        self.add(bytes(2 * kept))
+        self._added_until += left_out
 
-    def take_settled(self) -> list[WordTime]:
-        """Return the words whose times more audio is unlikely to change."""
-        limit = len(self._pcm) / 2 / self._rate - _UNSETTLED_SECONDS
-        spans = [span for span in self._align(complete=False) if span.end <= limit]
-        times = self._take(spans)
+    def is_due(self, heard: float | None) -> bool:
+        """Whether to call `take_settled`, for a listener who has `heard` so many seconds.
+
+        When an agent is interrupted, it counts a word that has no time yet as not heard.
+        """
+        fresh = self._added_until - self._tried_until
+        if heard is None or heard < FIRST_EARLY_SECONDS:
+            return fresh >= MAX_UNTIMED_SECONDS
+        caught_up = heard + EARLY_LEAD_SECONDS >= self._taken_until / self._speed
+        return fresh >= (EARLY_STEP_SECONDS if caught_up else MAX_UNTIMED_SECONDS)
+
+    def take_settled(self, words: Sequence[Word]) -> Words:
+        """Return the words whose times more audio is unlikely to change. The last is never one."""
+        self._tried_until = self._added_until
+        limit = self._seconds_held - _UNSETTLED_SECONDS
+        spans = self._align(words, complete=False)[: len(words) - self._first - 1]
+        spans = [span for span in spans if span.end <= limit]
+        times = self._take(words, spans)
         if old := [span for span in spans if span.start <= spans[-1].end - _CONTEXT_SECONDS]:
             self._drop(len(old) - 1, old[-1].start)
-        return times
+        return Words(times, self._taken_until / self._speed)
 
-    def take_rest(self, complete: bool) -> list[WordTime]:
-        """Return the remaining words. If the audio is not `complete`, only those it reached."""
-        return self._take(self._align(complete))
+    def take_rest(self, words: Sequence[Word], complete: bool) -> Words:
+        """If the audio is not `complete`, only the words that it reached are returned."""
+        times = self._take(words, self._align(words, complete))
+        self._begin_segment()
+        return Words(times, self._added_until / self._speed)
 
-    def _align(self, complete: bool) -> list[Span]:
-        spoken = [word.spoken for word in self._words]
+    def _begin_segment(self) -> None:
+        self._pcm = bytearray()
+        self._left_out: list[tuple[float, float]] = []
+        """The place in `_pcm` and the length of each piece of silence that it lacks."""
+        self._offset = self._tried_until = self._taken_until = self._added_until
+        """Where `_pcm` starts in the utterance."""
+        self._first = 0
+        """The first of the segment's words that `_pcm` still holds."""
+        self._next = 0
+        """The first of them that has not been returned."""
+
+    @property
+    def _seconds_held(self) -> float:
+        return len(self._pcm) / 2 / self._rate
+
+    def _align(self, words: Sequence[Word], complete: bool) -> list[Span]:
+        spoken = [word.spoken for word in words[self._first :]]
         return align(bytes(self._pcm), self._rate, spoken, complete=complete)
 
-    def _take(self, spans: list[Span]) -> list[WordTime]:
+    def _take(self, words: Sequence[Word], spans: list[Span]) -> list[WordTime]:
         times = []
-        for word, span in zip(self._words[self._taken :], spans[self._taken :], strict=False):
-            start = max(self._offset + span.start, self._taken_until)
-            end = self._taken_until = max(self._offset + span.end, start)
-            times.append(WordTime(word.text, start / self._speed, end / self._speed, word.start))
-        self._taken += len(times)
+        for index, span in enumerate(spans[self._next - self._first :], self._next):
+            word = words[index]
+            start = max(self._in_utterance(span.start), self._taken_until)
+            end = self._taken_until = max(self._in_utterance(span.end), start)
+            ends_run = index + 1 == len(words) or words[index + 1].start > word.end
+            heard = start / self._speed, end / self._speed
+            times.append(WordTime(word.untagged, *heard, word.start, word.text, ends_run))
+        self._next += len(times)
         return times
 
+    def _in_utterance(self, seconds: float) -> float:
+        left_out = sum(length for place, length in self._left_out if place < seconds)
+        return self._offset + seconds + left_out
+
     def _drop(self, words: int, seconds: float) -> None:
-        samples = round(seconds * self._rate)
-        del self._words[:words], self._pcm[: 2 * samples]
-        self._taken -= words
-        self._offset += samples / self._rate
-
-
-def _pieces(word: Word) -> Iterator[Word]:
-    """Split a word of a script that has no spaces into its characters."""
-    if word.text.isascii() or not _HAS_UNSPACED.search(word.text):
-        yield word
-        return
-    for piece in _PIECE.finditer(word.text):
-        yield Word(piece[0], word.start + piece.start(), word.start + piece.end(), piece[0])
+        """Forget the first words and their audio."""
+        self._first += words
+        self._offset = self._in_utterance(seconds)
+        self._left_out = [(at - seconds, length) for at, length in self._left_out if at >= seconds]
+        del self._pcm[: 2 * round(seconds * self._rate)]

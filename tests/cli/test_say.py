@@ -36,6 +36,8 @@ def say(*arguments, input=None):
         (["-f", "book.epub", "--encoding", "latin-1"], "Only text files are read"),
         (["Hi.", "--clip", "old.txt", "-o", "./old.txt", "--format", "wav"], "also an input"),
         (["-f", "old.txt", "-o", "old.txt", "--format", "wav"], "also an input"),
+        (["Hi.", "--subtitles", "old.txt"], "Use .srt or .vtt"),
+        (["Hi.", "--subtitles", "a.srt", "-o", "a.srt", "--format", "wav"], "the same file"),
         (["-f", "missing.txt"], "Cannot read missing.txt: No such file"),
         (["-f", "blank.txt"], "no text to speak"),
         (["Hi.", "-f", "blank.txt"], "not both"),

@@ -7,12 +7,12 @@ import pytest
 
 from motet.errors import MotetError
 from motet.library import subtitles
-from motet.speech.word_times import WordTime
+from motet.speech.events import WordTime
 
 
 def timed(text, pace=0.3, pattern=r"\S+"):
     words = enumerate(re.finditer(pattern, text))
-    return [WordTime(word[0], i * pace, (i + 1) * pace, word.start()) for i, word in words]
+    return [WordTime(w[0], i * pace, (i + 1) * pace, w.start(), w[0], True) for i, w in words]
 
 
 def read_back(folder, words, format):

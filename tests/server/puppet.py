@@ -59,10 +59,10 @@ class Puppet(Engine):
     def die(self):
         self._fail()
 
-    async def speak(self, reason="stop"):
+    async def speak(self, reason="stop", seconds=0.08):
         """Make all of the next generation."""
         id = await self.submitted()
-        pcm = self.sound(id)
+        pcm = self.sound(id, seconds)
         self.finish(id, reason)
         return pcm
 

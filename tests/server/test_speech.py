@@ -161,7 +161,7 @@ def test_unknown_fields_are_named_and_cannot_break_the_header(small_server):
         ({"voice": "bob"}, "voice_not_found", "voice"),
         ({"duration_tokens": 9}, "unsupported_parameter", "duration_tokens"),
         ({"ref_audio": "data:audio/wav;base64,AAAA"}, "unsupported_parameter", "ref_audio"),
-        ({"word_timestamps": True}, "unsupported_parameter", "word_timestamps"),
+        ({"word_timestamps": True}, "invalid_value", "stream_format"),
     ],
 )
 def test_a_wrong_field_is_a_400_that_names_it(small_server, fields, code, param):

@@ -12,7 +12,10 @@ from motet.server.sockets.session import Interruption, Session, unknown_event
 from motet.speech.request import Options
 from motet.speech.resolved import ResolvedRequest
 
-_EVENTS = "session.update, response.create, response.cancel, conversation.item.create"
+_EVENTS = (
+    "session.update, response.create, response.cancel, conversation.item.create, "
+    "conversation.item.truncate"
+)
 
 
 class RealtimeSession(Session[Response]):
@@ -41,6 +44,8 @@ class RealtimeSession(Session[Response]):
                 await self._respond(fields or schema.ResponseFields())
             case "conversation.item.create":
                 self._hold(schema.ItemCreate.parse(message).item)
+            case "conversation.item.truncate":
+                self._truncate(schema.ItemTruncate.parse(message))
             case "response.cancel":
                 self._stop(schema.ResponseCancel.parse(message).response_id)
             case other:
@@ -125,6 +130,11 @@ class RealtimeSession(Session[Response]):
                 self._move_up,
             )
         )
+
+    def _truncate(self, asked: schema.ItemTruncate) -> None:
+        """The listener has stopped playing the item. No conversation is kept that could be cut."""
+        self.cancel(*[response for response in self.open if response.item_id == asked.item_id])
+        self.channel.post(event("conversation.item.truncated", **asked.model_dump()))
 
     def _move_up(self, done: Response, heard_at: float) -> None:
         """Give the later responses their real deadlines, now that an earlier one has ended.

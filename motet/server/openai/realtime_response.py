@@ -10,7 +10,7 @@ from motet.errors import RequestError
 from motet.server.errors import describe
 from motet.server.request_metrics import RequestMetrics
 from motet.server.sockets.channel import Channel, pieces
-from motet.speech.events import Audio
+from motet.speech.events import Audio, SegmentEnd, SegmentStart, Words
 from motet.speech.output import Output
 
 
@@ -37,7 +37,11 @@ class Response:
         self._text = text
         self._metadata = metadata
         self._on_done = on_done
-        self._item_id: str | None = None  # from the first audio on
+        self.item_id: str | None = None
+        """The item exists from the first audio on."""
+        self._spoken_until = self._segment_end = 0
+        """How far into the text the sent audio is known to reach, and the present segment does."""
+        output.follow_words()
         request_metrics.begin(text)
         request_metrics.watch(output)
         self._post_response("response.created", status="in_progress", output=[])
@@ -49,8 +53,15 @@ class Response:
     async def run(self) -> None:
         try:
             async for event in self.output:
-                if isinstance(event, Audio):
-                    await self._send(event)
+                match event:
+                    case Audio():
+                        await self._send(event)
+                    case SegmentStart():
+                        self._segment_end = event.segment.end
+                    case Words():
+                        self._note(event)
+                    case SegmentEnd(finish_reason="stop"):
+                        self._spoken_until = self._segment_end
         except RequestError as error:
             self.fail(error)
             return
@@ -70,21 +81,29 @@ class Response:
         self._finish("cancelled", reason="client_cancelled")
 
     async def _send(self, audio: Audio) -> None:
-        if not self._item_id:
+        if not self.item_id:
             self._open_item()
         for piece in pieces(audio.data):
             self._post_part("response.output_audio.delta", delta=base64.b64encode(piece))
         self._request_metrics.count(audio)
         await self._channel.drained()
 
+    def _note(self, words: Words) -> None:
+        if words.words:
+            self._spoken_until = words.words[-1].position + len(words.words[-1].written)
+
     def _open_item(self) -> None:
-        self._item_id = new_id("item")
+        self.item_id = new_id("item")
         self._post_item("response.output_item.added", self._item("in_progress", []))
         self._post_part("response.content_part.added", part={"type": "audio", "transcript": ""})
         self._post_part("response.output_audio_transcript.delta", delta=self._text)
 
     def _close_item(self, status: str) -> dict[str, Any]:
+        """The transcript of an incomplete item holds only the words whose audio was sent."""
         text = self._text
+        if status == "incomplete":
+            self._note(self.output.words_reached())
+            text = text[: self._spoken_until]
         item = self._item(status, [{"type": "output_audio", "transcript": text}])
         self._post_part("response.output_audio.done")
         self._post_part("response.output_audio_transcript.done", transcript=text)
@@ -101,13 +120,13 @@ class Response:
             "response.done",
             status=status,
             status_details={"type": status, **details} if details else None,
-            output=[self._close_item(item_status)] if self._item_id else [],
+            output=[self._close_item(item_status)] if self.item_id else [],
             usage=self.output.utterance.usage.as_dict(),
         )
 
     def _item(self, status: str, content: list[dict[str, str]]) -> dict[str, Any]:
         return {
-            "id": self._item_id,
+            "id": self.item_id,
             "object": "realtime.item",
             "type": "message",
             "role": "assistant",
@@ -123,7 +142,7 @@ class Response:
         self._channel.post(event(type, response_id=self.id, output_index=0, item=item))
 
     def _post_part(self, type: str, **fields: object) -> None:
-        place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
+        place = {"item_id": self.item_id, "output_index": 0, "content_index": 0}
         self._channel.post(event(type, response_id=self.id, **place, **fields))
 
 

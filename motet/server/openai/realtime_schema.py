@@ -112,6 +112,12 @@ class ResponseCreate(_Object):
     response: ResponseFields | None = None
 
 
+class ItemTruncate(_Object):
+    item_id: str = Field(max_length=512)
+    content_index: Literal[0] = 0
+    audio_end_ms: int = Field(ge=0)
+
+
 class ResponseCancel(_Object):
     response_id: str | None = _ID
 

@@ -18,7 +18,7 @@ from motet.server.openai.ignored import ignored_fields_header
 from motet.server.replies import AudioReply
 from motet.server.request_metrics import RequestMetrics
 from motet.server.state import server_of
-from motet.speech.events import Audio, Done, Event
+from motet.speech.events import Audio, Done, Event, Words
 from motet.speech.output import Output
 from motet.speech.request import SpeechRequest
 
@@ -120,6 +120,8 @@ class EventStream(ByteStream):
             case Audio():
                 delta = b'data: {"type":"speech.audio.delta","audio":"%b"}\n\n'
                 return delta % base64.b64encode(event.data)
+            case Words():
+                return _event("timestamps", timestamps=event.as_dicts())
             case Done():
                 usage = event.usage.as_dict()
                 return _event("done", finish_reason=event.finish_reason, usage=usage)

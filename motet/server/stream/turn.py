@@ -8,7 +8,7 @@ from motet.errors import RequestError
 from motet.server.errors import error_type
 from motet.server.sockets.channel import Channel, pieces
 from motet.server.state import ServerState
-from motet.speech.events import Audio, Flushed, SegmentEnd, SegmentStart
+from motet.speech.events import Audio, Flushed, SegmentEnd, SegmentStart, Words
 from motet.speech.output import Packaging
 from motet.speech.resolved import ResolvedRequest
 from motet.text.splitter import Granularity
@@ -77,14 +77,14 @@ class Turn:
         self._output.cancel()
         self._request_metrics.fail(error)
         self._channel.post(error_event(error, self.index))
-        self._close_sentence("error")
+        self._cut_sentence("error")
         while self.commits_waiting:
             self._answer_commit()
 
     def cancel(self) -> None:
         self._output.cancel()
         self._request_metrics.end("cancelled")
-        self._close_sentence("cancelled")
+        self._cut_sentence("cancelled")
 
     async def _speak(self) -> None:
         async for event in self._output:
@@ -93,6 +93,8 @@ class Turn:
                     self._open_sentence(event.segment.written)
                 case Audio():
                     await self._send(event)
+                case Words():
+                    self._send_words(event)
                 case SegmentEnd():
                     self._close_sentence(event.finish_reason)
                 case Flushed():
@@ -116,6 +118,15 @@ class Turn:
         self._sentence_bytes += len(audio.data)
         self._request_metrics.count(audio)
         await self._channel.drained()
+
+    def _send_words(self, words: Words) -> None:
+        index = self._sentences - 1
+        self._post("audio.timestamps", sentence_index=index, timestamps=words.as_dicts())
+
+    def _cut_sentence(self, finish_reason: str) -> None:
+        if self._sentence_open and (words := self._output.words_reached()).words:
+            self._send_words(words)
+        self._close_sentence(finish_reason)
 
     def _close_sentence(self, finish_reason: str) -> None:
         if self._sentence_open:
