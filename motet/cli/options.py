@@ -62,6 +62,10 @@ def _speech_fields(
     speed: Annotated[
         float | None, typer.Option(help="Tempo, 0.25 to 4, at unchanged pitch.", show_default="1")
     ] = None,
+    volume: Annotated[
+        float | None, typer.Option(help="A factor on the amplitude, 0.1 to 4.", show_default="1")
+    ] = None,
+    bit_rate: Annotated[int | None, typer.Option(help="In bit/s, for MP3, Opus and AAC.")] = None,
     sample_rate: Annotated[int | None, typer.Option(help="In Hz.", show_default="24000")] = None,
 ) -> dict[str, Any]:
     """Turn the flags that say how a text is spoken into request fields. None means not given."""
@@ -76,6 +80,8 @@ def _speech_fields(
         "seed": seed,
         "temperature": temperature,
         "speed": speed,
+        "volume": volume,
+        "bit_rate": bit_rate,
         "sample_rate": sample_rate,
     }
 
