@@ -106,10 +106,10 @@ def test_the_default_follows_the_cores_and_the_device(cores, device, workers):
 
 def test_a_burst_of_connections_is_spread_evenly(server):
     with contextlib.ExitStack() as stack:
-        ports = {c.sock.getsockname()[1] for c in connect(server, stack, 100)}
+        ports = {c.sock.getsockname()[1] for c in connect(server, stack, 200)}
         shares = [len(ports & ports_served_by(pid)) for pid in worker_pids(server)]
-    assert sum(shares) == 100
-    assert min(shares) >= 45
+    assert sum(shares) == 200
+    assert min(shares) >= 95
 
 
 def test_every_worker_speaks_alike_and_reports_the_whole_server(server):

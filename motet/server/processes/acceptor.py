@@ -12,7 +12,8 @@ from motet.server.processes.handle import Stage, WorkerHandle
 from motet.server.processes.pool import WorkerPool
 
 MOST_UNADOPTED = 64
-"""How many sockets may be on their way to one worker. More wait in the kernel's backlog."""
+"""How many sockets may be on their way to one worker. Then the rest wait in the kernel's backlog,
+since giving them to a worker that is quicker at this moment would leave the load uneven."""
 RETRY_SECONDS = 0.01
 
 
@@ -32,7 +33,7 @@ class Acceptor:
         self._listener.close()
 
     def _pass_connections_on(self) -> None:
-        while worker := self._choose_worker():
+        while (worker := self._choose_worker()) and worker.unadopted < MOST_UNADOPTED:
             try:
                 connection = self._accepted.popleft() if self._accepted else self._accept()
             except BlockingIOError:
@@ -53,11 +54,7 @@ class Acceptor:
         While the server serves, a worker that is still starting gets none: it would answer 503.
         """
         stage = Stage.SERVING if self._pool.serving else Stage.LISTENING
-        able = [
-            worker
-            for worker in self._pool
-            if worker.stage >= stage and worker.responsive and worker.unadopted < MOST_UNADOPTED
-        ]
+        able = [worker for worker in self._pool if worker.stage >= stage and worker.responsive]
         return min(able, key=lambda worker: worker.connections, default=None)
 
     def _take_back(self, connection: socket.socket) -> None:
