@@ -18,7 +18,7 @@ class Client(Protocol):
 
     @property
     def input_accepted(self) -> bool:
-        """Whether all of its input belongs to a request that is being served."""
+        """Whether its input, but for a small part, belongs to work that is being served."""
 
     def abort(self) -> None: ...
 
@@ -60,7 +60,8 @@ class Capacity:
         self.shared_bytes += size - self._large_inputs.get(client, 0)
         self._large_inputs[client] = size
         while self.shared_bytes > limits.SHARED_INPUT_BYTES:
-            # Only unaccepted input grows, so there is always some to refuse.
-            oldest = next(other for other in self._large_inputs if not other.input_accepted)
+            oldest = next((other for other in self._large_inputs if not other.input_accepted), None)
+            if oldest is None:
+                return
             self.shared_bytes -= self._large_inputs.pop(oldest)
             oldest.refuse_input()

@@ -41,7 +41,6 @@ class Connection:
     def __init__(self, transport: asyncio.Transport, capacity: Capacity) -> None:
         self.congested = False
         """Whether the reader is behind, so that a write will wait for it."""
-        self.input_accepted = False
         self.input_refused = False
         self.discard_input: Callable[[], None] | None = None
         """Set by the protocol. It frees the input that `Capacity` has refused."""
@@ -50,7 +49,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[object] | None = None
         self._abandoned = self._trusted = False
-        self._input_bytes = 0
+        self._input_bytes = self._accepted_bytes = 0
         self._phase = Phase.IDLE
         self._seconds_without_sending = self._seconds_without_reading = 0.0
         self._unsent_bytes = 0
@@ -85,7 +84,6 @@ class Connection:
     def hold_input(self, size: int) -> None:
         """Count `size` more bytes of memory against the limits, or fewer if it is negative."""
         if not self.input_refused and not self._abandoned:
-            self.input_accepted = False
             self._input_bytes += size
             self._capacity.set_input(self, self._input_bytes)
 
@@ -96,11 +94,16 @@ class Connection:
     def accept_input(self) -> None:
         """Keep what is held from being refused. It counts until it is released."""
         self.check_input()
-        self.input_accepted = True
+        self._accepted_bytes = self._input_bytes
+
+    def keep_input(self, size: int) -> None:
+        """Say how much a socket's session remembers between messages. That is accepted input."""
+        growth, self._accepted_bytes = size - self._accepted_bytes, size
+        self.hold_input(growth)
 
     def release_input(self) -> None:
         """Stop counting the input. Without this call it counts until the response has ended."""
-        self._input_bytes = 0
+        self._input_bytes = self._accepted_bytes = 0
         self._capacity.set_input(self, 0)
 
     # For `Capacity`
@@ -110,6 +113,10 @@ class Connection:
         if not self._trusted:  # or strangers could fill the server by not reading open routes
             return True
         return self._phase is not Phase.SERVING and not self._transport.get_write_buffer_size()
+
+    @property
+    def input_accepted(self) -> bool:
+        return self._input_bytes - self._accepted_bytes <= limits.SMALL_INPUT_BYTES
 
     def abort(self) -> None:
         self._transport.abort()

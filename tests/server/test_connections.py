@@ -13,7 +13,7 @@ from websockets.frames import Frame, Opcode
 from motet.engine.messages import Cancel, Encode
 from motet.server import limits
 from motet.server.access import Access
-from tests.server.sockets.talking import STREAM, bare, stream
+from tests.server.sockets.talking import STREAM, bare, realtime, stream
 from tests.server.wire import error_of
 from tests.servers import PATIENCE
 
@@ -314,6 +314,18 @@ async def test_messages_that_wait_behind_a_clip_share_the_limit(puppet, limit, c
         for _ in range(4):
             await client.send("input.text", text=" " * 300 * KIB)
         assert await client.close_code() == 1013
+
+
+async def test_what_a_realtime_session_remembers_counts_and_is_not_pushed_out(puppet, dial, limit):
+    limit(SHARED_INPUT_BYTES=MIB)
+    async with realtime(puppet) as client:
+        await client.send("session.update", session={"motet": {"padding": " " * 300 * KIB}})
+        await client.pending()
+        assert 300 * KIB < puppet.web.capacity.shared_bytes < 400 * KIB
+        assert await (await dial(head(MIB) + bytes(900 * KIB))).status() == 503
+        await client.send("session.update", session={})
+        await client.pending()
+        assert puppet.web.capacity.shared_bytes == 0
 
 
 @pytest.mark.parametrize("asking", [Frame(Opcode.PING, bytes(125)), Frame(Opcode.TEXT, b"{}")])

@@ -5,6 +5,8 @@ from typing import Any
 from fastapi import APIRouter, WebSocket
 
 from motet.errors import RequestError
+from motet.server.bodies import parsed_size
+from motet.server.connection import connection_of
 from motet.server.errors import describe
 from motet.server.openai import realtime_schema as schema
 from motet.server.openai.realtime_response import Response, event, new_id
@@ -69,16 +71,21 @@ class RealtimeSession(Session[Response]):
         settings = self._settings.merged(update.session, "session")
         try:
             options = settings.options()
-            self._resolved, self._resolved_options = (
-                await self.resolve(options),
-                options,
-            )
+            self._resolved = await self.resolve(options)
+            self._resolved_options = options
         except RequestError as error:
             if error.code != "voice_required":  # Pipecat names its voice only in each response
                 raise settings.locate(error, "session") from None
             self._resolved = None
         self._settings = settings.without_unknown(options)
+        self._count_remembered()
         self._post_session("session.updated")
+
+    def _count_remembered(self) -> None:
+        """The session keeps its clip, and so may the latest options. A shared one counts once."""
+        values = [*self._settings.motet.values(), *dict(self._resolved_options or {}).values()]
+        distinct = {id(value): value for value in values}
+        connection_of(self._websocket.scope).keep_input(parsed_size(list(distinct.values())))
 
     def _hold(self, item: schema.Item) -> None:
         text = _text_of([item], "item")
@@ -107,10 +114,9 @@ class RealtimeSession(Session[Response]):
         try:
             options = settings.options()
             if not self._resolved or self._resolved_options != options:
-                self._resolved, self._resolved_options = (
-                    await self.resolve(options),
-                    options,
-                )
+                self._resolved = await self.resolve(options)
+                self._resolved_options = options
+                self._count_remembered()
         except RequestError as error:
             raise settings.locate(error, "response") from None
         self.check_room()
