@@ -1,20 +1,27 @@
-"""Compiles full-size layers for a GPU that is not here: `absent_gpu.py CAPABILITY SHARED_BYTES`."""
+"""Compiles the kernels for a GPU that is not here: `absent_gpu.py CAPABILITY SHARED_BYTES`.
+
+A compilation takes seconds, so each kernel is launched once, at a real model's sizes. The two
+pipelined kernels are also launched with each tile that comes near the shared memory's limit.
+"""
 
 import sys
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from motet.kernels.cuda import attention, conv, matmul, sampler
+from motet.kernels.cuda import attention, conv, embedding, history, matmul, sampler, tiles
 from motet.kernels.cuda.fused import fused
 from motet.kernels.cuda.launch import compile_ahead
-from motet.kernels.reference.attention import rope_table
+from motet.kernels.reference.attention import HeadNorm, rope_table
 from motet.kernels.reference.conv import Signal, Snake
+from motet.kernels.reference.linear import Hidden
 from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 
 CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
+DTYPE = torch.bfloat16 if CAPABILITY >= 80 else torch.float32  # as `--dtype auto` chooses
 
 
 class Driver:
@@ -34,47 +41,73 @@ class Driver:
         return {"multiprocessor_count": 100, "max_shared_mem": SHARED_BYTES}
 
 
-def empty(*shape, dtype=torch.bfloat16):
+def empty(*shape, dtype=DTYPE):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def launch_layers(kernels):
+INTS = empty(64, dtype=torch.int32)
+
+
+def fullest(choices):
+    """For each size of pipeline buffer, the tile that takes the most shared memory, if it is near
+    the limit."""
+    by_buffer = {(t.rows + t.columns + t.extra) * t.depth * 2: t.fitted() for t in choices}
+    return [tile for size, tile in by_buffer.items() if size * tile.stages > 0.8 * SHARED_BYTES]
+
+
+def launch_matmuls(kernels):
     linear = kernels.linear(empty(6144, 1024), rms_eps=1e-6, activation="swiglu")
-    for rows in (1, 8, 32, 128, 256, 512):
+    for rows in (1, 8, 64):
         linear(empty(rows, 1024))
-    kernels.linear(empty(2048, 6144))(empty(64, 6144), empty(64, 2048))
+    if CAPABILITY >= 89:
+        fused("fp8").linear(empty(2048, 2048))(empty(64, 2048))
+    down = kernels.linear(empty(2048, 6144))
+    for tile in fullest(tiles._LINEAR) if torch.bfloat16 == DTYPE else ():
+        with patch.object(tiles, "linear_tile", return_value=tile):
+            down.add_to(Hidden(empty(256, 2048)), empty(256, 6144))
 
-    ints = empty(64, dtype=torch.int32)
-    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, ints.device))
-    for count in (1, 64):
-        rows = Rows(slots=ints[:count], positions=ints[:count], table=ints[None], distinct=True)
+
+def launch_step(kernels):
+    kernels.embedding([empty(2048, 2048)] * 16)(empty(64, 16, dtype=torch.int32))
+    norm = HeadNorm(*empty(2, 128, dtype=torch.float32), 1e-6)
+    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, INTS.device), norm=norm)
+    for count in (1, 8):
+        rows = Rows(slots=INTS[:count], positions=INTS[:count], table=INTS[None], distinct=True)
         attend(empty(count, 4096), empty(9, 2, 8, 8, 128), rows)
-
     logits = empty(64, 1, 2048, dtype=torch.float32)
-    kernels.sampler()(logits, SamplingBatch(ints, logits[:, 0, :4], ints.long(), ints), 0)
+    kernels.sampler()(logits, SamplingBatch(INTS, logits[:, 0, :4], INTS.long(), INTS), 0)
 
-    for channels, rate in ((768, 8), (384, 160), (192, 640), (96, 1920)):
-        layout, snake = StateLayout(), Snake(*empty(2, channels, dtype=torch.float32))
+
+def launch_codec(kernels):
+    def unit(channels, rate):
+        snake = Snake(*empty(2, channels, dtype=torch.float32))
         weights = (empty(channels, taps, channels) for taps in (7, 1))
-        convs = [kernels.conv(layout, w, empty(channels), rate=rate, snake=snake) for w in weights]
-        columns = dict.fromkeys(("slots", "positions", "before", "after", "totals"), ints)
-        frames = Frames(**columns, state=empty(9, layout.size))
-        kernels.residual_unit(*convs, None)(Signal(*empty(2, 64 * rate, channels)), frames)
+        return [kernels.conv(layout, w, empty(channels), rate=rate, snake=snake) for w in weights]
+
+    layout = StateLayout()
+    narrow, (wide, _) = unit(192, 640), unit(768, 8)
+    depthwise = kernels.depthwise_conv(layout, empty(7, 1024), empty(1024), rate=2)
+    columns = dict.fromkeys(("slots", "positions", "before", "after", "totals"), INTS)
+    frames = Frames(**columns, state=empty(9, layout.size))
+    kernels.residual_unit(*narrow, None)(Signal(*empty(2, 64 * 640, 192)), frames)
+    depthwise(empty(128, 1024), frames)
+    for tile in fullest(tiles._CONV_IN_ONE_WAVE) if torch.bfloat16 == DTYPE else ():
+        with patch.object(tiles, "conv_tile", return_value=tile):
+            wide(empty(512, 768), frames)
 
 
 triton.runtime.driver.set_active(Driver())
 with compile_ahead():
-    launch_layers(fused())
-for function in (
-    matmul.vector,
-    matmul.resident,
-    matmul.tiled,
-    conv._conv,
-    attention._attention,
-    attention.vector_attention,
-    sampler._sample,
-):
+    for launches in (launch_matmuls, launch_step, launch_codec):
+        launches(fused())
+
+functions = [matmul.vector, matmul.tiled, matmul.sum_squares, embedding._embed, sampler._sample]
+functions += [attention._attention, attention.vector_attention]
+functions += [conv._conv, history._depthwise, history._remember]
+functions += [matmul.resident] if torch.bfloat16 == DTYPE else []
+for function in functions:
     compiled = function.device_caches[0][0].values()
+    print(function.__name__, *(kernel.metadata.shared for kernel in compiled))
     assert compiled, function
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
