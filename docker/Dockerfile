@@ -1,7 +1,8 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile -t motet .
 #   docker build -f docker/Dockerfile -t motet:cpu --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
-# torch's default wheels bring their CUDA libraries, so the host needs only a driver.
+# torch's default wheels bring their CUDA 13 libraries, so the host needs only a driver, 580 or later.
+# For an older driver, use TORCH_INDEX=https://download.pytorch.org/whl/cu126.
 FROM python:3.11.13-slim-bookworm
 
 # Triton compiles a small C launcher for its kernels when the server starts.
@@ -28,6 +29,8 @@ ENV HF_HOME=/var/lib/motet/models \
     MOTET_VOICES_DIR=/var/lib/motet/voices \
     MOTET_HOST=0.0.0.0 \
     MOTET_PORT=8000
+# GKE mounts the NVIDIA driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # A new named volume takes its owner from the folder that it covers.
 RUN install -d -o 10001 -g 10001 /var/lib/motet $HF_HOME $TRITON_CACHE_DIR $MOTET_VOICES_DIR
 VOLUME ["/var/lib/motet/models", "/var/lib/motet/kernels", "/var/lib/motet/voices"]

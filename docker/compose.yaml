@@ -36,17 +36,20 @@ services:
   gpu:
     <<: [*front, *cuda-image, *server]
     profiles: [gpu]
+    environment: &needs-gpu {MOTET_DEVICE: cuda}  # so that it stops if the GPU cannot be used
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}
 
   cpu:
     <<: [*front, *cpu-image, *server]
     profiles: [cpu]
+    environment: {MOTET_DEVICE: cpu}
     command: [serve, demo]
 
   # One service for each GPU. HAProxy finds up to sixteen with no change to its file.
   replica-0:
     <<: [*cuda-image, *server]
     profiles: [replicas]
+    environment: *needs-gpu
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}}
 
   replica-1:
@@ -54,6 +57,7 @@ services:
     image: motet:cuda
     pull_policy: never  # replica-0 builds it
     profiles: [replicas]
+    environment: *needs-gpu
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}}
 
   haproxy:

@@ -22,6 +22,7 @@ spec:
       containers:
         - name: motet
           image: motet
+          env: [{name: MOTET_DEVICE, value: cuda}]  # so that it stops if the GPU cannot be used
           envFrom:  # any MOTET_* setting, and HF_TOKEN
             - configMapRef: {name: motet, optional: true}
             - secretRef: {name: motet, optional: true}

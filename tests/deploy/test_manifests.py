@@ -43,6 +43,7 @@ def test_each_profile_has_one_front_and_servers_that_keep_their_data(profile, fr
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     for name in replicas:
         assert {volume["target"] for volume in found[name]["volumes"]} == VOLUMES
+        assert found[name]["environment"]["MOTET_DEVICE"] == ("cpu" if name == "cpu" else "cuda")
         assert int(found[name]["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
 
 
@@ -87,6 +88,7 @@ def test_the_manifests_name_probes_and_metrics_that_a_server_has(manifests, tiny
     specs = {each["kind"]: each["spec"] for each in yaml.safe_load_all(manifests)}
     pod = specs["Deployment"]["template"]["spec"]
     (container,) = pod["containers"]
+    assert {"name": "MOTET_DEVICE", "value": "cuda"} in container["env"]
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         assert tiny_server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
     for metric in specs["HorizontalPodAutoscaler"]["metrics"]:
