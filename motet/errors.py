@@ -1,5 +1,6 @@
 """The failures that motet explains in a sentence, with no traceback."""
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,6 +31,12 @@ class RequestError(MotetError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def refuse_windows() -> None:
+    """motet's processes pass sockets to each other in ways that only POSIX systems have."""
+    if sys.platform == "win32":
+        raise StartupError("Windows is not supported. Run motet inside WSL 2, which can use a GPU.")
 
 
 def invalid(field: str, why: str) -> RequestError:

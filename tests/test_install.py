@@ -5,12 +5,14 @@ These tests take whatever releases pip finds today, so they fail when a new one 
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests import whisper
 
@@ -87,3 +89,23 @@ def test_an_installed_copy_speaks(request, origin):
     assert whisper.word_error_rate([TEXT], [heard]) < 0.15
     assert (environment.packages / "motet/models/demo/MODEL_CARD.md").is_file()
     assert (environment.packages / "motet/server/playground/index.html").is_file()
+
+
+def test_check_passes_the_demo_and_fails_it_with_two_layers_swapped(from_wheel, wheel, tmp_path):
+    without_extra = from_wheel.run("motet", "check", "demo", "-o", tmp_path)
+    assert re.search(r"Words: +not run, because .*\[check\] extra", without_extra.stdout)
+
+    from_wheel.install(f"{wheel}[check]")
+    passing = from_wheel.run("motet", "check", "demo", "-o", tmp_path)
+    assert re.search(r"Words, presets: +[\d.]+% errors", passing.stdout)
+
+    broken = shutil.copytree(from_wheel.packages / "motet/models/demo", tmp_path / "broken")
+    swapped = {"0": "1", "1": "0"}
+    tensors = {
+        re.sub(r"(?<=^talker\.model\.layers\.)[01](?=\.)", lambda n: swapped[n[0]], name): tensor
+        for name, tensor in load_file(ROOT / "motet/models/demo/model.safetensors").items()
+    }
+    save_file(tensors, broken / "model.safetensors")
+    failing = from_wheel.run("motet", "check", broken, "-o", tmp_path, check=False)
+    assert failing.returncode == 1
+    assert re.search(r"Words, presets: +FAILED", failing.stdout)

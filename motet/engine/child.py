@@ -18,6 +18,8 @@ from io import FileIO
 from threading import Thread
 from typing import Self
 
+from motet.errors import refuse_windows
+
 COMMAND = (sys.executable, "-P", "-m", __spec__.name)
 
 _lifelines: weakref.WeakSet[FileIO] = weakref.WeakSet()
@@ -49,6 +51,7 @@ class Child:
         cls, module: str, settings: object, env: Mapping[str, str] | None = None
     ) -> Self:
         """Run `module.main(socket, settings)` in a new interpreter. `env` adds variables."""
+        refuse_windows()
         ours, theirs = socket.socketpair()
         stdin, lifeline = os.pipe()
         try:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Self
 
 from motet.audio.clips import MAX_CLIP_BYTES
 from motet.engine.client import Engine
+from motet.engine.messages import Ready
 from motet.engine.settings import DEFAULT_MODEL, Settings
 from motet.errors import MotetError, RequestError, invalid
 from motet.library import files
@@ -79,6 +80,11 @@ class AsyncSynthesizer:
         """Unload the model. In a forked child it does nothing, since the parent owns it."""
         if os.getpid() == self._process_id:
             await self._engine.close()
+
+    @property
+    def engine_info(self) -> Ready:
+        """The device, the kernels and the memory that the started model has."""
+        return self._engine.info
 
     async def voices(self) -> list[str]:
         return [voice.id for voice in await self._ready().voices.list()]

@@ -1,0 +1,1 @@
+"""`motet check`: does this checkpoint speak correctly on this machine?"""
