@@ -136,8 +136,8 @@ class Engine:
     @property
     def full(self) -> bool:
         """Whether a new request would be refused. Ask before doing any work for one."""
-        taken = len(self._places) + self._taken_elsewhere
-        return taken >= self.info.max_streams + self.settings.max_queue
+        places = self.settings.places(self.info.max_streams)
+        return places is not None and len(self._places) + self._taken_elsewhere >= places
 
     def generate(self, job: Job) -> Generation:
         """Queue a job at once. The engine may still refuse it, which the iteration raises."""

@@ -79,8 +79,14 @@ Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Release | Encode
 
 
 def takes_a_place(command: Command) -> bool:
-    """Whether the command starts a job that counts towards a full engine until it ends."""
-    return isinstance(command, Submit | Encode)
+    """Whether the command starts a job that counts towards a full engine until it ends.
+
+    Files and later segments do not count. They leave slots free and wait in queues of their own,
+    so however many there are, they are no reason to refuse a listener.
+    """
+    if isinstance(command, Submit):
+        return command.job.paced and not command.job.continuation
+    return isinstance(command, Encode)
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,8 +28,8 @@ class Settings:
     attention: AttentionBackend = "auto"
     max_streams: int | None = None
     """Generations at once. None: as many as fit, up to 512 on CUDA and 32 elsewhere."""
-    max_queue: int = 256
-    """Requests that may wait for a slot."""
+    max_queue: int | None = 256
+    """Requests that may wait for a slot. None: any number, for as long as it takes."""
     kv_cache_tokens: int | None = None
     """Positions in the KV cache. None sizes it from the memory that is left."""
     gpu_memory: float | None = None
@@ -40,3 +40,7 @@ class Settings:
     """Keep the text embedding and the clip encoder on the host. `auto`: when memory is short."""
     served_name: str | None = None
     """What the API calls the model. None is its hub name, or the name of its folder."""
+
+    def places(self, slots: int) -> int | None:
+        """Say how many requests may run or wait on an engine with this many slots."""
+        return None if self.max_queue is None else slots + self.max_queue

@@ -1,57 +1,100 @@
-"""The real batcher, scheduler and chunking, over a device that is only a clock and a cost model.
+"""The real loop, batcher and scheduler, over a device that is only a clock and a cost model.
 
-The pretend KV cache records which row each place holds, and every draw checks its whole history.
+In a checked world the pretend KV cache records which row each place holds, and every sampled row
+checks its whole history.
 """
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
 
 from motet.engine import messages as m
 from motet.engine.core.batcher import Batcher
-from motet.engine.core.chunking import next_chunks
-from motet.engine.core.costs import Costs, LinearCost
+from motet.engine.core.costs import Costs, HostCosts, LinearCost
+from motet.engine.core.loop import EngineLoop
 from motet.engine.core.scheduler import Scheduler
-from motet.engine.core.stream import FrameSpec
-from motet.engine.core.vocoder import Vocoder
+from motet.engine.core.stream import FrameSpec, Status
 from motet.kv_cache.pool import PagePool
 from motet.models.prompt import Prompt, Sampling, SamplingParams
 
-SPEC = FrameSpec(codebooks=1, hop=8, sample_rate=100, silent_frames=1)  # frames of 80 ms
-GPU = LinearCost(0.003, 0.00002), LinearCost(0.0005, 0.00001)
-SLOW = LinearCost(0.010, 0.002), LinearCost(0.002, 0.001)
+SPEC = FrameSpec(codebooks=1, hop=2, sample_rate=25, silent_frames=1, max_chunk=16)
 
 
-def job(prompt, steps, **options):
+@dataclass(frozen=True)
+class Machine:
+    """A model on a device. Frames last as long as the real ones, but hold only a sample or two."""
+
+    step: LinearCost
+    codec: LinearCost
+    spec: FrameSpec = SPEC
+    prompt: int = 10
+    """The positions in a typical prompt."""
+
+
+GPU = Machine(LinearCost(0.003, 0.00002), LinearCost(0.0005, 0.00001))
+SLOW = Machine(LinearCost(0.010, 0.002), LinearCost(0.002, 0.001))
+
+# The three families, with lines through the H100's times in docs/kernels.md.
+QWEN = Machine(LinearCost(0.0027, 1.1e-5), LinearCost(0.0004, 1.4e-5))
+HIGGS = Machine(
+    LinearCost(0.0028, 1.6e-5),
+    LinearCost(0.0002, 2.5e-6),
+    FrameSpec(1, hop=1, sample_rate=25, lag=10, delay_steps=7, max_chunk=16),
+    prompt=20,
+)
+MOSS = Machine(
+    LinearCost(0.005, 2.3e-5),
+    LinearCost(0.0018, 1.6e-5),
+    FrameSpec(1, hop=2, sample_rate=25, delay_steps=32, max_chunk=16),
+    prompt=80,
+)
+HOST = HostCosts(launch=1.25e-4, row=2.7e-6, join=8e-5)
+
+
+def job(prompt, steps, primer=0, **options):
     rows = np.array(prompt, np.int32)[:, None]
-    return m.Job(Prompt(rows), Sampling(SamplingParams(), SamplingParams()), steps, **options)
+    prompt = Prompt(rows, primer=np.zeros((primer, 1), np.int32) if primer else None)
+    return m.Job(prompt, Sampling(SamplingParams(), SamplingParams()), steps, **options)
 
 
-class Device:
-    """Stands in for the runner and the vocoder."""
-
+class Runner:
     model = SimpleNamespace(columns=1)
-    spec = SPEC
-    primed_frames = 0
-    most = 256
-    executor = SimpleNamespace(seconds=0.0)
-    frames = Vocoder.frames
+    executor = SimpleNamespace(wakes_when_done=False)
 
-    def __init__(self, world, step, codec):
-        self.world, self.step, self.codec = world, step, codec
-        self.memory, self.chunks = {}, []
-        self.busy_until = self.codec_until = 0.0
+    def __init__(self, world):
+        self.world, self.memory = world, {}
 
     def prepare(self, batch):
         pass
 
-    def join(self, stream):
-        pass
+    def launch(self, batch):
+        world = self.world
+        if world.checked:
+            self._fill_and_check_cache(batch)
+        delay = world.machine.spec.delay_steps
+        rows = [[s.id * 1000 + n, n, n >= delay, 0, 0] for s, n in batch.decode] or [[0] * 5]
+        seconds = world.machine.step(batch.rows)
+        pending = SimpleNamespace(
+            end=world.occupy(seconds),
+            done=lambda: world.now >= pending.end,
+            result=lambda: np.array(rows, np.int32),
+        )
+        return pending, seconds
 
-    def launch(self, work, now=None, costs=None):
-        return self._run(work) if now is None else self._decode(work, now, costs)
+    def _fill_and_check_cache(self, batch):
+        for stream, start, end in batch.prefill:
+            assert tuple(stream.inputs(start, end)[:, 0]) == self._history(stream, end)[start:]
+        spans = [(s, s.prompt_length + n - 1, s.prompt_length + n) for s, n in batch.decode]
+        for stream, start, end in batch.prefill + spans:
+            history = self._history(stream, end)
+            for position in range(start, end):
+                self.memory[self._place(stream, position)] = history[: position + 1]
+        for stream, _, end in spans:
+            history = self._history(stream, end)
+            for position in range(end):
+                assert self.memory[self._place(stream, position)] == history[: position + 1]
 
     def _history(self, stream, end):
         made = [stream.id * 1000 + step for step in range(end - stream.prompt_length)]
@@ -61,61 +104,64 @@ class Device:
         size = self.world.pool.page_size
         return stream.pages[position // size], position % size
 
-    def _run(self, batch):
-        for stream, start, end in batch.prefill:
-            assert tuple(stream.inputs(start, end)[:, 0]) == self._history(stream, end)[start:]
-        spans = [(s, s.prompt_length + n - 1, s.prompt_length + n) for s, n in batch.decode]
-        for stream, start, end in batch.prefill + spans:
-            history = self._history(stream, end)
-            for position in range(start, end):
-                self.memory[self._place(stream, position)] = history[: position + 1]
-        if self.world.checked:
-            for stream, _, end in spans:
-                history = self._history(stream, end)
-                for position in range(end):
-                    assert self.memory[self._place(stream, position)] == history[: position + 1]
 
-        rows = [[s.id * 1000 + n, n, 1, 0, 0] for s, n in batch.decode] or [[0] * 5]
-        seconds = self.step(batch.rows)
-        self.busy_until = max(self.world.now, self.busy_until) + seconds
-        pending = SimpleNamespace(
-            end=self.busy_until,
-            done=lambda: self.world.now >= pending.end,
-            result=lambda: np.array(rows, np.int32),
-        )
-        return pending, seconds
+class Vocoder:
+    """It shares the device with the step, and goes first."""
 
-    def _decode(self, streams, now, costs):
-        self.chunks = next_chunks(streams, now, costs, self.most, growth=2)
-        if self.chunks:
-            seconds = self.codec(self.frames)
-            self.codec_until = now + seconds
-            self.busy_until = max(now, self.busy_until) + seconds  # they share the device
-            for step in self.world.batcher.steps:
-                step.pending.end += seconds
+    primed_frames = frames = 0
+    growth = 2
+    executor = SimpleNamespace(seconds=0.0)
+
+    def __init__(self, world):
+        self.world, self.spec, self.chunks = world, world.machine.spec, []
+        self.most = max(64, world.slots)
+
+    def join(self, stream):
+        pass
+
+    def launch(self, chunks):
+        self.chunks, self.frames = chunks, sum(chunk.end - chunk.start for chunk in chunks)
+        seconds = self.world.machine.codec(self.frames)
+        self.end = self.world.now + seconds
+        self.world.occupy(seconds)
+        for step in self.world.batcher.steps:
+            step.pending.end += seconds
 
     def done(self):
-        return self.chunks and self.world.now >= self.codec_until
+        return self.chunks and self.world.now >= self.end
 
     def collect(self):
-        chunks, self.chunks = self.chunks, []
-        return [(c.stream, bytes(2 * SPEC.hop * (c.end - c.start))) for c in chunks]
+        chunks, self.chunks, self.frames = self.chunks, [], 0
+        for chunk in chunks:
+            audible = max(0, chunk.end - max(chunk.start, chunk.stream.quiet_frames))
+            yield chunk.stream, bytes(2 * self.spec.hop * audible)
 
 
 class World:
+    """It is also the loop's mailbox, and hears every job as a listener with no buffer would."""
+
     def __init__(self, machine, slots, pages, page_size=4, max_queue=1000, checked=True):
-        self.now, self.checked, self.slots = 0.0, checked, slots
+        self.machine, self.slots, self.checked = machine, slots, checked
+        self.now = self.busy_until = 1.0
+        self.tick = machine.step.fixed / 4
         self.pool = PagePool(pages, page_size)
-        self.scheduler = Scheduler(
-            self.pool, slots, max(32, slots * 3 // 2), Costs(*map(replace, machine))
-        )
-        device = Device(self, *machine)
+        costs = Costs(replace(machine.step), replace(machine.codec), host=HOST)
+        self.scheduler = Scheduler(self.pool, slots, max(32, slots * 3 // 2), costs)
         self.batcher = Batcher(
-            self.scheduler, device, device, pages * page_size, max_queue, lambda: self.now
+            self.scheduler,
+            Runner(self),
+            Vocoder(self),
+            pages * page_size,
+            max_queue,
+            lambda: self.now,
         )
-        self.tick = machine[0].fixed / 4
+        self.loop = EngineLoop(self, self.batcher)
         self.arrived, self.first_audio, self.dry_at, self.ends = {}, {}, {}, {}
         self.frames, self.underruns = Counter(), Counter()
+        self.step_rows = []
+        """The size of each step, as `Stats` has reported it so far."""
+        self.on_event = {}
+        """A callback for each job whose client wants to see its events."""
 
     def submit(self, job):
         id = len(self.arrived)
@@ -126,11 +172,7 @@ class World:
     def run(self, seconds):
         end = self.now + seconds
         while self.now < end:
-            self.batcher.collect()
-            self.batcher.advance()
-            for event in self.batcher.events:
-                self._hear(event)
-            self.batcher.events.clear()
+            self.loop.turn(0)
             if self.checked:
                 self.check()
             self.now += self.tick
@@ -141,25 +183,50 @@ class World:
             assert self.now < end, f"starved: {list(self.batcher.streams)}"
             self.run(0.1)
 
+    def occupy(self, seconds):
+        self.busy_until = max(self.now, self.busy_until) + seconds
+        return self.busy_until
+
+    def receive(self, timeout):
+        return []
+
+    def send(self, events):
+        for event in events:
+            if isinstance(event, m.Stats):
+                self.step_rows += [rows for rows, _ in event.recent_steps]
+                continue
+            assert event.id not in self.ends
+            if isinstance(event, m.Audio):
+                self._hear(event)
+            else:
+                self.ends[event.id] = event
+            if event.id in self.on_event:
+                self.on_event[event.id](event)
+
     def _hear(self, event):
-        assert event.id not in self.ends
-        if not isinstance(event, m.Audio):
-            self.ends[event.id] = event
-            return
-        frames = len(event.pcm) // 2 // SPEC.hop
+        spec = self.machine.spec
+        frames = len(event.pcm) // 2 // spec.hop
         self.frames[event.id] += frames
         self.first_audio.setdefault(event.id, self.now - self.arrived[event.id])
         dry_at = self.dry_at.get(event.id, self.now)
         self.underruns[event.id] += self.now > dry_at
-        self.dry_at[event.id] = max(dry_at, self.now) + frames * SPEC.frame_seconds
+        self.dry_at[event.id] = max(dry_at, self.now) + frames * spec.frame_seconds
 
     def check(self):
-        """No slot or page is lost, and none is owned twice but for whole pages of a prompt."""
+        """No slot or page is lost, and none is owned twice, except whole pages of a prompt."""
         running = self.scheduler.running
-        slots = [stream.slot for stream in running] + self.scheduler.free_slots
+        slots = [stream.slot for stream in running] + self.scheduler.admission.free_slots
         assert sorted(slots) == list(range(self.slots))
         held = Counter(page for stream in running for page in stream.pages)
         assert all(self.pool.holders(page) == count for page, count in held.items())
         assert self.pool.available == self.pool.pages - len(held)
         assert all(held[page] == 1 for s in running for page in s.pages[len(s.keys) :])
-        assert not any(stream.pages for stream in self.scheduler.waiting)
+        for stream in self.batcher.streams.values():
+            assert bool(stream.pages) == (stream.status is Status.RUNNING)
+            assert (stream in running) == (stream.status is not Status.WAITING)
+
+    def check_empty(self):
+        """Every slot and page has come back, and the engine keeps room for nobody."""
+        self.check()
+        assert not (self.batcher.streams or self.scheduler.running or self.scheduler.listeners)
+        assert self.pool.available == self.pool.pages

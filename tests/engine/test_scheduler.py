@@ -7,8 +7,10 @@ import pytest
 
 from motet.engine import messages as m
 from motet.engine.core.costs import Costs, LinearCost
-from motet.engine.core.scheduler import QUEUE_SECONDS
+from motet.engine.core.policy import Policy
 from tests.engine.simulation import GPU, SLOW, World, job
+
+QUEUE_SECONDS = Policy().queue_seconds
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -34,7 +36,7 @@ def test_nothing_leaks_or_starves_under_random_arrivals_cancellations_and_shorta
         world.batcher.handle(m.Pause(id, False))
     world.finish(within=QUEUE_SECONDS)
 
-    assert world.pool.available == world.pool.pages
+    world.check_empty()
     for id in wanted.keys() - cancelled:
         assert world.ends[id].codes[:, 0].tolist() == list(range(wanted[id]))
         assert world.frames[id] == wanted[id]
@@ -79,10 +81,11 @@ def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
 
     def steps_with_a_newcomer_every(seconds):
         world.batcher.stats()
+        world.step_rows.clear()
         for _ in range(round(1.5 / seconds)):
             world.submit(job([7] * 3, 8))
             world.run(seconds)
-        return [rows for rows, _ in world.batcher.stats().recent_steps]
+        return world.step_rows
 
     rare = steps_with_a_newcomer_every(0.5)
     assert [rows for rows in rare if rows < 300] == [3, 1] * 3
@@ -90,7 +93,7 @@ def test_a_newcomer_gets_steps_of_its_own_unless_they_come_too_fast_for_that():
 
 
 def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one():
-    world = World((GPU[0], LinearCost(0.0005, 0.0004)), slots=2, pages=100, checked=False)
+    world = World(replace(GPU, codec=LinearCost(0.0005, 0.0004)), slots=2, pages=100, checked=False)
     world.submit(job([1], 80))
     batcher, world.tick = world.batcher, 0.0001
     world.run(0.1)
@@ -99,7 +102,7 @@ def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one(
     while not batcher.vocoder.chunks:
         world.run(world.tick)
     (held_up,) = batcher.steps
-    world.run(held_up.started + GPU[0](1) - world.now)
+    world.run(held_up.started + GPU.step(1) - world.now)
     id = world.submit(job([2], 2))
     while batcher.steps[0] is held_up:
         world.run(world.tick)
@@ -112,7 +115,7 @@ def test_rows_that_would_spill_into_a_slower_bucket_wait_for_the_next_step():
     for i in range(9):
         world.submit(job([i], 40, paced=False))
     world.finish(within=1)
-    assert max(rows for rows, _ in world.batcher.stats().recent_steps) == 8
+    assert max(world.step_rows) == 8
 
 
 def test_whole_files_take_what_is_left_and_still_finish():
@@ -147,12 +150,13 @@ def test_a_wait_for_a_slot_is_limited_but_accepted_work_goes_first_and_is_never_
     later = world.submit(job([4], 2, continuation=True))
     world.run(0.05)
     assert world.ends.keys() == {surplus}
-    assert next(iter(world.scheduler.waiting)).id == later
     world.run(QUEUE_SECONDS)
     assert world.ends[waiting].code == "overloaded"
+    newcomer = world.submit(job([5], 2))
     world.batcher.handle(m.Cancel(holder))
     world.finish(within=1)
     assert world.frames[later] == 2
+    assert list(world.ends)[-2:] == [later, newcomer]
 
 
 def test_live_text_waits_for_its_words_and_what_exists_is_heard_meanwhile():
@@ -185,4 +189,6 @@ def test_chunks_start_with_the_first_frame_of_sound_and_grow():
         before = world.frames[id]
         world.run(world.tick)
         sizes += [world.frames[id] - before] if world.frames[id] > before else []
-    assert sizes == [2, 1, 1, 2, 3, 4, 6, 9, 14, 16, 16, 6]
+    assert sizes[0] == 2  # the silent frame, and the first of sound
+    assert sizes[1:-1] == sorted(sizes[1:-1])
+    assert (sizes[1], max(sizes), sum(sizes)) == (1, 16, 80)

@@ -1,43 +1,46 @@
-"""The continuous batcher: commands in, steps and chunks through the device, events out."""
+"""The continuous batcher: it keeps the streams, and moves their work on and off the device.
+
+`loop.py` calls its methods in the order that makes the host and the device overlap.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from motet.engine import messages as m
+from motet.engine.core.chunking import next_chunks
 from motet.engine.core.executors import Pending
-from motet.engine.core.runner import Runner
+from motet.engine.core.runner import Runner, StepResult
 from motet.engine.core.scheduler import ScheduledBatch, Scheduler
-from motet.engine.core.stream import Stream
+from motet.engine.core.stream import GENERATING, Status, Stream
 from motet.engine.core.vocoder import Vocoder
 from motet.errors import FULL
-
-LAUNCH_SECONDS, LAUNCH_SECONDS_A_ROW = 2.5e-4, 1.6e-5
-"""Host time to plan and launch a step, with a margin for a slow host."""
-ADMIT_SECONDS = 4e-4
-"""And so much more for each stream that joins in it."""
-GATHER_SECONDS_A_STREAM, GATHER_SECONDS = 2.5e-4, 0.016
-"""A codec call has a fixed cost, so frames gather for a while, unless each step brings plenty."""
 
 
 @dataclass
 class Step:
+    """A step that has been launched, and whose result has not been read."""
+
     batch: ScheduledBatch
     pending: Pending
     least_seconds: float
+    """It cannot end sooner than this after it started."""
     started: float
 
 
 class Batcher:
+    """`max_queue` limits the new requests that wait. With None, they wait as long as it takes."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Runner,
         vocoder: Vocoder,
         context: int,
-        max_queue: int,
+        max_queue: int | None,
         clock: Callable[[], float],
     ) -> None:
         self.scheduler = scheduler
@@ -47,30 +50,57 @@ class Batcher:
         self.max_queue = max_queue
         self.clock = clock
         self.streams: dict[int, Stream] = {}
-        self.events: list[m.Event] = []
-        """For the caller to take away."""
         self.steps: deque[Step] = deque()
-        """In flight: the one that runs, and at most one behind it."""
+        """The step that is running, and at most one that is queued behind it."""
+        self._events: list[m.Event] = []
         self._step_count = 0
         self._recent_steps: list[tuple[int, float]] = []
-        self._frames_came = False
+        self._chunks_may_be_ready = False
         self._opening = False
         self._gather_until = 0.0
+        self._codec_started = 0.0
 
     @property
     def busy(self) -> bool:
-        """Something is in flight on the device."""
+        """Whether a step or a codec call is in flight."""
         return bool(self.steps or self.vocoder.chunks)
+
+    @property
+    def longest_in_flight(self) -> float:
+        """The seconds for which the oldest step or codec call has been running."""
+        now = self.clock()
+        step = self.steps[0].started if self.steps else now
+        return now - min(step, self._codec_started if self.vocoder.chunks else now)
+
+    def take_events(self) -> list[m.Event]:
+        events, self._events = self._events, []
+        return events
+
+    def stats(self) -> m.Stats:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        recent, self._recent_steps = tuple(self._recent_steps), []
+        return m.Stats(
+            running=len(scheduler.running),
+            waiting=scheduler.admission.waiting,
+            kv_tokens_used=(pool.pages - pool.available) * pool.page_size,
+            steps=self._step_count,
+            preemptions=scheduler.preemptions,
+            cached_positions=scheduler.cached_positions,
+            primed_frames=self.vocoder.primed_frames,
+            recent_steps=recent,
+        )
+
+    # Commands
 
     def handle(
         self, command: m.Submit | m.Cancel | m.Feed | m.Pause | m.Retime | m.Release
     ) -> None:
-        if isinstance(command, m.Release):
-            return
         if isinstance(command, m.Submit):
             self._submit(command.id, command.job)
+        elif isinstance(command, m.Release):
+            self.scheduler.listeners.release(command.utterance)
         elif stream := self.streams.get(command.id):
-            self._frames_came = True  # or are now due
+            self._chunks_may_be_ready = True  # a pause or an earlier deadline ends a chunk's wait
             match command:
                 case m.Cancel():
                     self._remove(stream)
@@ -82,28 +112,35 @@ class Batcher:
                 case m.Retime():
                     stream.starts_at = command.starts_at
 
-    def collect(self) -> None:
-        """Take in whatever the device has finished, and hand new frames to the vocoder."""
-        while self.steps and self.steps[0].pending.done():
-            self._settle(self.steps.popleft())
-        if self.vocoder.done():
-            self._emit()
-        now = self.clock()
-        gathering = self.steps and now < self._gather_until
-        if self._frames_came and not self.vocoder.chunks and not gathering:
-            self._decode(now)
-
-    def advance(self) -> None:
-        """Launch the next step, as late as keeps the device busy, so that newcomers catch it."""
-        now = self.clock()
-        if self._opening and self.busy:
+    def _submit(self, id: int, job: m.Job) -> None:
+        length = len(job.prompt.rows)
+        if length >= self.context:
+            message = f"The prompt takes {length} positions, and only {self.context} fit."
+            self._events.append(m.Failed(id, "input_too_long", message))
             return
-        if self.steps:
-            running = self.steps[0]
-            lead = LAUNCH_SECONDS + LAUNCH_SECONDS_A_ROW * running.batch.rows
-            lead += ADMIT_SECONDS * len(self.scheduler.waiting)
-            if len(self.steps) > 1 or now < running.started + running.least_seconds - lead:
-                return
+        steps = min(job.max_steps, self.context - length)
+        self.streams[id] = Stream(id, job, self.vocoder.spec, self.clock(), max(1, steps))
+        self.scheduler.add(self.streams[id])
+
+    # Steps
+
+    def step_is_due(self) -> bool:
+        """Whether to launch the next step now.
+
+        It is launched as late as still keeps the device busy, so that newcomers can catch it.
+        """
+        if self._opening and self.busy:
+            return False  # a newcomer's first sound is decoded before anything else is queued
+        if len(self.steps) != 1:
+            return not self.steps
+        running, scheduler = self.steps[0], self.scheduler
+        joining = scheduler.admission.may_join
+        lead = scheduler.costs.host.lead(running.batch.rows, joining, scheduler.policy)
+        return self.clock() >= running.started + running.least_seconds - lead
+
+    def launch_step(self) -> None:
+        """Schedule a step, launch it if it has rows, and refuse those who cannot wait."""
+        now = self.clock()
         batch = self.scheduler.schedule(now)
         self._opening = batch.opens
         self.runner.prepare(batch)
@@ -111,102 +148,118 @@ class Batcher:
             self.steps.append(Step(batch, *self.runner.launch(batch), started=now))
         for stream in batch.joined:
             self.vocoder.join(stream)
-        for stream in self.scheduler.refused(now, self.max_queue):
-            self._fail(stream, "overloaded", FULL)
+        if self.max_queue is not None:
+            for stream in self.scheduler.admission.refused(now, self.max_queue):
+                self._fail(stream, "overloaded", FULL)
 
-    def stats(self) -> m.Stats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        recent, self._recent_steps = tuple(self._recent_steps), []
-        return m.Stats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            kv_tokens_used=(pool.pages - pool.available) * pool.page_size,
-            steps=self._step_count,
-            preemptions=scheduler.preemptions,
-            cached_positions=scheduler.cached_positions,
-            primed_frames=self.vocoder.primed_frames,
-            recent_steps=recent,
-        )
+    def read_finished_steps(self) -> None:
+        """Add the frames of each finished step to their streams."""
+        while self.steps and self.steps[0].pending.done():
+            step = self.steps.popleft()
+            result = StepResult.parse(step.pending.result(), self.runner.model.columns)
+            self._record_time(step)
+            self._apply(step.batch, result)
+            self._chunks_may_be_ready = True
 
-    def _submit(self, id: int, job: m.Job) -> None:
-        length = len(job.prompt.rows)
-        if length >= self.context:
-            message = f"The prompt takes {length} positions, and only {self.context} fit."
-            self.events.append(m.Failed(id, "input_too_long", message))
-            return
-        steps = min(job.max_steps, self.context - length)
-        self.streams[id] = Stream(id, job, self.vocoder.spec, self.clock(), max(1, steps))
-        self.scheduler.add(self.streams[id])
-
-    def _settle(self, step: Step) -> None:
-        output, now = step.pending.result(), self.clock()
+    def _record_time(self, step: Step) -> None:
+        now = self.clock()
         if self.steps:
-            self.steps[0].started = now
+            self.steps[0].started = now  # it was queued behind this one until now
         if not step.batch.prefill:
             self.scheduler.costs.step.observe(step.batch.rows, now - step.started)
         self._step_count += 1
         self._recent_steps.append((step.batch.rows, now - step.started))
-        self._frames_came = True
 
-        data, stride, split = output.tobytes(), output.shape[1] * 4, self.runner.model.columns * 4
-        results = zip(step.batch.decode, output[:, -3:].tolist(), strict=False)  # less the padding
-        for index, ((stream, _), (has_frame, done, broken)) in enumerate(results):
-            if stream.gone or stream.ending:
-                continue  # this step was launched before its end was known
+    def _apply(self, batch: ScheduledBatch, result: StepResult) -> None:
+        # The result is longer than `batch.decode` if the step was padded.
+        for (stream, _), row, codes, has_frame, done, broken in zip(
+            batch.decode, *result, strict=False
+        ):
+            if stream.status not in GENERATING:
+                continue  # this step was launched before the stream's end was known
             if broken:
                 self._fail(stream, "generation_failed", "The model's output is not finite.")
                 continue
-            start = index * stride
-            stream.rows += data[start : start + split]
+            stream.rows += row
             stream.settled += 1
             if has_frame:
-                stream.codes += data[start + split : start + stride - 12]
+                stream.codes += codes
                 stream.frames += 1
             if done or stream.settled == stream.max_steps:
-                stream.ending = "stop" if done else "length"
-                self.scheduler.drop_pages(stream)
-                if all(chunk.stream is not stream for chunk in self.vocoder.chunks):
-                    self._finish_if_decoded(stream)
+                self._drain(stream, "stop" if done else "length")
 
-    def _decode(self, now: float) -> None:
-        running = self.scheduler.running
-        self.vocoder.launch(running, now, self.scheduler.costs)
-        frames = self.vocoder.frames
-        self._frames_came = frames > 0  # more may be due
+    def _drain(self, stream: Stream, reason: Literal["stop", "length"]) -> None:
+        stream.finish_reason = reason
+        self.scheduler.drain(stream)
+        if all(chunk.stream is not stream for chunk in self.vocoder.chunks):
+            self._finish_if_decoded(stream)
+
+    # Codec calls
+
+    def codec_is_due(self) -> bool:
+        """Whether to look for chunks now. One call runs at a time, and frames gather meanwhile."""
+        gathering = self.steps and self.clock() < self._gather_until
+        return self._chunks_may_be_ready and not self.vocoder.chunks and not gathering
+
+    def launch_codec(self) -> None:
+        """Decode the chunks that are ready, if there are any."""
+        now, vocoder, scheduler = self.clock(), self.vocoder, self.scheduler
+        costs, policy, running = scheduler.costs, scheduler.policy, scheduler.running
+        chunks = next_chunks(running, now, costs, policy, vocoder.most, vocoder.growth)
+        self._chunks_may_be_ready = bool(chunks)  # a full call may have left some behind
+        if not chunks:
+            return
+        vocoder.launch(chunks)
+        self._codec_started = now
+        priming = False
+        for chunk in chunks:
+            chunk.stream.decoded = chunk.end
+            priming |= chunk.end <= chunk.stream.primer_frames
         if self.steps:  # the codec goes first on a GPU, and only its fixed cost can overlap
-            self.steps[0].least_seconds += frames * self.scheduler.costs.codec.each
-        if 0 < frames < self.vocoder.most and len(running) < self.vocoder.most / 4:
-            self._gather_until = now + min(GATHER_SECONDS_A_STREAM * len(running), GATHER_SECONDS)
+            self.steps[0].least_seconds += vocoder.frames * costs.codec.each
+        if priming:
+            # A primer takes several calls, and its listener waits for all of them. So they follow
+            # each other at once, unless that would hold up a step that someone needs urgently.
+            self._chunks_may_be_ready = not (self.steps and scheduler.someone_is_urgent(now))
+        elif vocoder.frames < vocoder.most and len(running) < vocoder.most / 4:
+            # With more streams than this, each step brings enough frames to be worth a call.
+            seconds = policy.gather_seconds_per_stream * len(running)
+            self._gather_until = now + min(seconds, policy.max_gather_seconds)
 
-    def _emit(self) -> None:
-        now, costs = self.clock(), self.scheduler.costs
-        costs.observe_codec(self.vocoder.frames, self.vocoder.executor.seconds)
-        prebuffer = costs.prebuffer(len(self.scheduler.running))
+    def read_finished_audio(self) -> None:
+        """Turn a finished codec call into `Audio` events, and end the streams that it completes."""
+        if not self.vocoder.done():
+            return
+        now, scheduler = self.clock(), self.scheduler
+        scheduler.costs.observe_codec(self.vocoder.frames, self.vocoder.executor.seconds)
+        prebuffer = scheduler.costs.prebuffer(len(scheduler.running), scheduler.policy)
+        ended = Status.ENDED
         for stream, pcm in self.vocoder.collect():
-            if stream.gone:
+            if stream.status is ended:
                 continue
             if pcm is None:
                 self._fail(stream, "generation_failed", "The codec's audio is not finite.")
                 continue
             if pcm:
-                self.events.append(m.Audio(stream.id, pcm, prebuffer))
-                if stream.starts_at is None:
+                self._events.append(m.Audio(stream.id, pcm, prebuffer))
+                if stream.starts_at is None and stream.job.paced:
                     stream.starts_at = now
             self._finish_if_decoded(stream)
 
+    # Endings
+
     def _finish_if_decoded(self, stream: Stream) -> None:
-        if stream.ending and stream.decoded == stream.frames + stream.spec.flush_frames:
+        reason = stream.finish_reason
+        if reason and stream.decoded == stream.frames + stream.spec.flush_frames:
             codes = np.frombuffer(stream.codes, np.int32).reshape(-1, stream.spec.codebooks)
             waited = stream.admitted_at - stream.arrived
             own = codes[stream.primer_frames :]
-            self.events.append(m.Finished(stream.id, stream.ending, stream.settled, waited, own))
+            self._events.append(m.Finished(stream.id, reason, stream.settled, waited, own))
             self._remove(stream)
 
     def _fail(self, stream: Stream, code: str, message: str) -> None:
-        self.events.append(m.Failed(stream.id, code, message))
+        self._events.append(m.Failed(stream.id, code, message))
         self._remove(stream)
 
     def _remove(self, stream: Stream) -> None:
-        """Its slot and pages can be reused at once: each lane runs in order."""
-        stream.gone = True
-        self.scheduler.remove(self.streams.pop(stream.id))
+        self.scheduler.remove(self.streams.pop(stream.id), self.clock())

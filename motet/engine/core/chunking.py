@@ -1,76 +1,117 @@
-"""Which frames the codec decodes next. Plain data in, plain data out; the clock is an argument."""
+"""Chooses the frames of the next codec call. It changes nothing, and is told the time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
 from motet.engine.core.costs import Costs
-from motet.engine.core.stream import UNHURRIED_SECONDS, Stream
-from motet.kernels.rows import MAX_CHUNK
-
-HURRY_SECONDS = 0.2
-"""With less audio than this in the listener's hands, a frame does not wait for company."""
-PREBUFFER_FRAMES = 3
-"""The first chunk on a loaded machine, where one frame might not last until the next is made."""
+from motet.engine.core.policy import Policy
+from motet.engine.core.stream import Stream
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """Consecutive frames of one stream."""
+
     stream: Stream
     start: int
     end: int
 
 
 def next_chunks(
-    streams: Sequence[Stream], now: float, costs: Costs, most: int, growth: int
+    streams: Sequence[Stream], now: float, costs: Costs, policy: Policy, most: int, growth: int
 ) -> list[Chunk]:
-    """Up to `most` frames, the nearest deadline first. The streams are advanced past them.
-
-    The first chunk ends with the first frame of sound: a call before that would only slow the step
-    that makes it. Chunks then double up to MAX_CHUNK, but a listener who is nearly dry gets
-    whatever exists. A stream that has always run alone waits for a `growth`th of what it has heard,
-    whatever the clock says, so that its rounding, and with it every sample, repeats.
-    """
-    for stream in streams:
-        stream.alone &= len(streams) == 1
-    alone, due = all(stream.alone for stream in streams), []
-    round_seconds = 0 if alone else costs.round(len(streams))
-    hurry_at = now + max(HURRY_SECONDS, 1.25 * costs.prebuffer(len(streams)))
-    for stream in streams:
-        start = stream.decoded
-        total = stream.frames + (stream.spec.flush_frames if stream.ending else 0)
-        if start == total:
-            continue
-        deadline = stream.deadline(start) if stream.job.paced else now + UNHURRIED_SECONDS
-        hurried = not alone and deadline is not None and deadline < hurry_at
-        heard = start - stream.quiet_frames
-        if start < stream.primer_frames:  # decoded apart, so that the state after it can be kept
-            total = wanted = stream.primer_frames
-        elif heard <= 0:
-            loaded = round_seconds > stream.pace / 4
-            first = PREBUFFER_FRAMES if loaded else stream.spec.silent_frames + 1
-            wanted = stream.quiet_frames + first
-        else:
-            wanted = start + (max(1, heard // growth) if alone else heard)
-        wanted = min(wanted, start + MAX_CHUNK)
-        if total >= wanted or (hurried and heard > 0) or stream.ending or stream.stalled:
-            end = min(total, wanted if alone else start + MAX_CHUNK)
-            due.append((now + HURRY_SECONDS / 2 if deadline is None else deadline, stream, end))
-    if not due:
+    """Choose up to `most` frames, the nearest deadline first."""
+    if len(streams) == 1 and streams[0].alone:
+        return _repeatable_chunk(streams[0], most, growth)
+    ready = _ready_chunks(streams, now, costs, policy)
+    if not ready:
         return []
-
-    # As a step does, a call ends well before the first deadline, but leaves out no hurried frame.
-    room = most
-    if not alone and (slacks := [s.slack(s.decoded, now) for s in streams if s.job.paced]):
-        room = costs.codec.within(min(slacks) / 4)
+    budget = _frame_budget(streams, now, costs, policy, most)
+    urgent_at = now + policy.urgent_seconds
     chunks, used = [], 0
-    for deadline, stream, end in sorted(due, key=itemgetter(0)):
-        free = min(
-            max(room - used, PREBUFFER_FRAMES * (deadline < now + HURRY_SECONDS)), most - used
-        )
-        if free == 0:
+    for deadline, stream, frames in sorted(ready, key=itemgetter(0)):
+        allowed = budget - used
+        if deadline < urgent_at:  # a call that is too large is better than a gap
+            allowed = max(allowed, policy.prebuffer_frames)
+        frames = min(frames, allowed, most - used)
+        if frames <= 0:
             break
-        chunks.append(Chunk(stream, stream.decoded, min(end, stream.decoded + free)))
-        used += chunks[-1].end - stream.decoded
-        stream.decoded = chunks[-1].end
+        chunks.append(Chunk(stream, stream.decoded, stream.decoded + frames))
+        used += frames
     return chunks
+
+
+def _available_frames(stream: Stream) -> int:
+    """Count the frames that the stream's next chunk could hold."""
+    if stream.decoded < stream.primer_frames:
+        end = stream.primer_frames  # a primer is decoded apart, so the state after it can be kept
+    elif stream.finish_reason:
+        end = stream.frames + stream.spec.flush_frames
+    else:
+        end = stream.frames
+    return min(end - stream.decoded, stream.spec.max_chunk)
+
+
+def _wanted_frames(stream: Stream, first_sound: int, growth: int) -> int:
+    """Count the frames that the stream's next chunk should wait for.
+
+    The first chunk ends with `first_sound` frames of sound, since a call before that would only
+    slow the step that makes them. Each later chunk is a `growth`th of all that has been heard.
+    """
+    heard = stream.decoded - stream.quiet_frames
+    if stream.decoded < stream.primer_frames:
+        wanted = stream.primer_frames - stream.decoded
+    elif heard <= 0:
+        wanted = first_sound - heard
+    else:
+        wanted = heard // growth or 1
+    return min(wanted, stream.spec.max_chunk)
+
+
+def _repeatable_chunk(stream: Stream, most: int, growth: int) -> list[Chunk]:
+    """Ignore the clock for a stream that has always run alone.
+
+    Rounding depends on the sizes of the chunks, so fixed sizes make every sample repeat.
+    """
+    available = _available_frames(stream)
+    wanted = _wanted_frames(stream, stream.spec.silent_frames + 1, growth)
+    if available >= wanted or (available and (stream.finish_reason or stream.stalled)):
+        return [Chunk(stream, stream.decoded, stream.decoded + min(available, wanted, most))]
+    return []
+
+
+def _ready_chunks(
+    streams: Sequence[Stream], now: float, costs: Costs, policy: Policy
+) -> list[tuple[float, Stream, int]]:
+    """List the deadline, the stream and the frames of each chunk that should wait no longer."""
+    prebuffer = costs.prebuffer(len(streams), policy)
+    hurry_at = now + max(policy.urgent_seconds, policy.hurry_prebuffers * prebuffer)
+    loaded_pace = costs.round(len(streams)) / policy.loaded_share
+    ready = []
+    for stream in streams:
+        if stream.decoded == stream.frames and not stream.finish_reason:
+            continue
+        deadline = now + policy.relaxed_seconds
+        if stream.job.paced:  # a newcomer's first chunk goes behind only the driest listeners
+            deadline = stream.deadline(stream.decoded) or now + policy.urgent_seconds / 2
+        available = _available_frames(stream)
+        hurried = deadline < hurry_at and stream.starts_at is not None
+        if not (hurried or stream.finish_reason):
+            loaded = stream.pace < loaded_pace
+            first_sound = policy.prebuffer_frames if loaded else stream.spec.silent_frames + 1
+            if available < _wanted_frames(stream, first_sound, 1) and not stream.stalled:
+                continue
+        if available:
+            ready.append((deadline, stream, available))
+    return ready
+
+
+def _frame_budget(
+    streams: Sequence[Stream], now: float, costs: Costs, policy: Policy, most: int
+) -> int:
+    """Choose the call's size: like a step, it must end well before the nearest deadline."""
+    slacks = [stream.slack(stream.decoded, now) for stream in streams if stream.job.paced]
+    if not slacks:
+        return most
+    return costs.codec.within(min(*slacks, policy.relaxed_seconds) * policy.codec_share)

@@ -4,21 +4,21 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Self
 
-MAX_PREBUFFER_SECONDS = 0.8
+from motet.engine.core.policy import Policy
 
 
 @dataclass
 class LinearCost:
-    """Seconds for a batch of so many items."""
+    """The seconds that a batch takes, as a line through its number of items."""
 
     fixed: float
     each: float
     drift: float = 1.0
-    """How much slower than at warm-up it now is: long contexts, or a busy machine."""
+    """How much slower the work is now than at warm-up, from long contexts or a busy machine."""
 
     @classmethod
     def through(cls, one: float, many: float, count: int) -> Self:
-        """From the seconds that one item took, and that `count` items took."""
+        """Fit the line to the seconds that one item took, and that `count` items took."""
         each = max((many - one) / max(count - 1, 1), one / 1000)
         return cls(one - each, each)
 
@@ -26,43 +26,71 @@ class LinearCost:
         return (self.fixed + self.each * count) * self.drift
 
     def observe(self, count: int, seconds: float) -> None:
+        """Move the drift a twentieth of the way to a measurement, and distrust long stalls."""
         self.drift *= 1 + 0.05 * (min(seconds / self(count), 2) - 1)
 
     def within(self, seconds: float) -> int:
-        """How many items take so long, but no fewer than are worth the fixed cost."""
+        """Count the items that fit in this time, but no fewer than are worth the fixed cost."""
         return int(max(seconds / self.drift - self.fixed, self.fixed, self.each) / self.each)
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """The seconds that the host needs to get a step onto a device that runs beside it."""
+
+    launch: float = 0.0
+    row: float = 0.0
+    """Added for each row."""
+    join: float = 0.0
+    """Added for each stream that joins in the step."""
+
+    def lead(self, rows: int, joining: int, policy: Policy) -> float:
+        """Say how long before the running step ends the host must start on the next one."""
+        return (
+            self.launch * policy.launch_margin
+            + self.row * policy.row_margin * rows
+            + self.join * policy.join_margin * joining
+        )
 
 
 @dataclass
 class Costs:
     step: LinearCost
+    """By rows."""
     codec: LinearCost
+    """By frames."""
     buckets: list[tuple[int, float]] = field(default_factory=list)
-    """Rows and seconds, in order, where a step is padded to one of a few sizes."""
+    """Rows and seconds of each size, in rising order, where steps are padded to a few sizes."""
     parallel: bool = False
-    """The codec takes no time from the step."""
+    """Whether the codec runs on a core of its own, and so takes no time from the step."""
+    host: HostCosts = HostCosts()
 
     def observe_codec(self, frames: int, seconds: float) -> None:
-        """Where it takes turns with the step, a call's time is mostly waiting and says little."""
+        """Learn from a codec call. One that shares the device mostly waits, which says little."""
         if self.parallel:
             self.codec.observe(frames, seconds)
         else:
             self.codec.drift = self.step.drift
 
     def best_rows(self, rows: int) -> int:
-        """`rows`, or the bucket below if that makes more of them a second."""
+        """Return `rows`, or the size of the bucket below if that makes more rows a second."""
         index = bisect_left(self.buckets, (rows,))
         if not 0 < index < len(self.buckets):
             return rows
         (fewer, shorter), (_, seconds) = self.buckets[index - 1 : index + 1]
         return fewer if fewer / shorter > rows / seconds else rows
 
-    def round(self, streams: float) -> float:
-        """Seconds between one frame and the next, for each of so many streams."""
-        if self.parallel:  # a codec that falls behind takes larger calls, so its fixed cost fades
-            return max(self.step(streams), self.codec(streams) - self.codec(0))
-        return self.step(streams) + self.codec(streams)
+    def round(self, streams: float, extra_rows: float = 0.0) -> float:
+        """Give the seconds in which each of these streams gets one frame made and decoded.
 
-    def prebuffer(self, streams: int) -> float:
-        """Audio that keeps a listener going while a frame waits its turn, is made and decoded."""
-        return min(3 * (self.step(streams) + self.codec(streams)), MAX_PREBUFFER_SECONDS)
+        `extra_rows` ride in the same step, and bring no frame.
+        """
+        step = self.step(streams + extra_rows)
+        if self.parallel:  # a codec that falls behind takes larger calls, so its fixed cost fades
+            return max(step, self.codec(streams) - self.codec(0))
+        return step + self.codec(streams)
+
+    def prebuffer(self, streams: int, policy: Policy) -> float:
+        """Give the seconds of audio that last while a frame waits its turn, is made and decoded."""
+        seconds = policy.prebuffer_rounds * (self.step(streams) + self.codec(streams))
+        return min(seconds, policy.max_prebuffer_seconds)

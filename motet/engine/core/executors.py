@@ -1,4 +1,4 @@
-"""Lanes run a function of one int32 buffer, in order, without making the caller wait.
+"""An executor runs a function of one int32 buffer, launch after launch, in order.
 
 The function is the same everywhere. On CUDA it is captured once for each shape and replayed.
 """
@@ -24,10 +24,12 @@ class Pending(Protocol):
     def done(self) -> bool: ...
 
     def result(self) -> Array:
-        """Waits. The array is the lane's, and good until the launch after the next."""
+        """Wait for the output. The executor reuses its memory in the launch after the next."""
 
 
 class Inline(Executor):
+    """Runs each call at once, on the caller's thread."""
+
     def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         future: Future[Result] = Future()
         future.set_result(fn(*args, **kwargs))
@@ -35,17 +37,19 @@ class Inline(Executor):
 
 
 def side_thread(device: torch.device) -> Executor:
-    """Apple's back end takes work from one thread only."""
+    """Give a thread of its own, except on Apple's back end, which takes work from only one."""
     return Inline() if device.type == "mps" else ThreadPoolExecutor(1)
 
 
 class EagerExecutor(Generic[Shape]):
-    """Eager: any shape runs, on the executor's thread. `wake` is called when a launch is done."""
+    """Calls the function with any shape, on `executor`, and calls `wake` when a launch is done."""
 
     padded = False
-    """Only the shapes that were prepared can be launched."""
+    """Whether only the prepared shapes can be launched, so that work must be padded to one."""
+    wakes_when_done = True
+    """If not, the caller must poll a launch to learn that it is done."""
     seconds = 0.0
-    """That the last eager launch ran for."""
+    """How long the last eager launch took, in seconds."""
 
     def __init__(
         self,
@@ -93,6 +97,35 @@ class EagerExecutor(Generic[Shape]):
         """Change the function's state, after the launches so far and before the next."""
         self._actions.append(action)
 
+    def synchronize(self) -> None:
+        """Wait for all that has been queued on the device."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+
+class PaddedEagerExecutor(EagerExecutor[Shape]):
+    """Keeps the rules of CUDA graphs on any device, so that shapes and padding can be tested."""
+
+    padded = True
+
+    def __init__(
+        self,
+        function: Callable[[Shape, Tensor], Tensor],
+        device: torch.device,
+        wake: Callable[[], None],
+    ) -> None:
+        super().__init__(function, device, Inline(), wake)
+        self._sizes: dict[Shape, int] = {}
+
+    def prepare(self, shape: Shape, values: Ids) -> float:
+        self._sizes[shape] = len(values)
+        return super().prepare(shape, values)
+
+    def launch(self, shape: Shape, values: Ids) -> Pending:
+        if self._sizes.get(shape) != len(values):
+            raise KeyError(f"No graph would have been captured for {shape}.")
+        return super().launch(shape, values)
+
 
 class _Transfer:
     """Pinned memory for one launch's input and output."""
@@ -114,6 +147,7 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
     """A CUDA stream, on which a launch is a copy in, one graph replay, and a copy out."""
 
     padded = True
+    wakes_when_done = False
 
     def __init__(
         self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, priority: int
@@ -125,7 +159,7 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
         self._transfers = deque([_Transfer(), _Transfer()])
 
     def prepare(self, shape: Shape, values: Ids) -> float:
-        """Give the largest shape first: the smaller graphs then fit in its memory."""
+        """Capture a graph. Start with the largest shape, so that the others fit in its memory."""
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
@@ -158,7 +192,19 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
         return transfer
 
 
+def graph_executor(
+    function: Callable[[Shape, Tensor], Tensor],
+    device: torch.device,
+    priority: int,
+    wake: Callable[[], None],
+) -> EagerExecutor[Shape]:
+    """Make an executor of fixed shapes. On CUDA, a lower `priority` goes first."""
+    if device.type == "cuda":
+        return CudaGraphExecutor(function, device, priority)
+    return PaddedEagerExecutor(function, device, wake)
+
+
 def buckets(most: int) -> list[int]:
-    """Sizes to capture, up to `most`."""
+    """List the sizes to capture, up to `most`."""
     sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32))
     return [size for size in (*sizes, *range(512, most, 128)) if size < most] + [most]

@@ -1,11 +1,27 @@
-"""The engine's one loop: commands in, work onto the device, events out."""
+"""The engine's one loop: commands in, work onto the device, events out.
 
-import time
+The loop never waits for a GPU. It launches step N + 1 while step N still runs, before it has seen
+N's result, so the host's work on every row is hidden behind the device's:
+
+    host    | launch 2 | read 1, launch codec |    | launch 3 | read 2, send audio |
+    step    |── 1 ─────|────────────── 2 ─────────────────────|────────── 3 ──────
+    codec                                     |── frames of 1 ──|
+
+That works because a row can say `OWN`, "the id that this slot's last step produced". The price is
+one wasted row for each stream, in the step that is launched before its end is known.
+"""
+
 from typing import Any, Protocol
 
 from motet.engine.core.batcher import Batcher
 from motet.engine.core.clips import ClipWorker
-from motet.engine.messages import Cancel, Encode, Event
+from motet.engine.messages import Cancel, Command, Encode, Event
+
+REPORT_SECONDS = 0.1
+"""How often `Stats` are sent while there is work."""
+IDLE_REPORT_SECONDS = 0.5
+HUNG_SECONDS = 10.0
+"""Work that has been in flight this long stops the reports, which are also the heartbeat."""
 
 
 class Mailbox(Protocol):
@@ -18,35 +34,59 @@ class Mailbox(Protocol):
         """Hand events to the front end without waiting for it."""
 
 
-REPORT_SECONDS = 0.1
+class EngineLoop:
+    def __init__(self, link: Mailbox, batcher: Batcher, clips: ClipWorker | None = None) -> None:
+        self._link = link
+        self._batcher = batcher
+        self._clips = clips
+        self._reported_at = 0.0
+
+    def turn(self, timeout: float) -> float:
+        """Do all that is due, and return how long the next turn may wait for a command."""
+        batcher = self._batcher
+        for command in self._link.receive(timeout):
+            self._handle(command)
+
+        batcher.read_finished_steps()
+        batcher.read_finished_audio()
+        if batcher.codec_is_due():
+            batcher.launch_codec()
+        self._send_events()  # now, because on a CPU the launch below returns only when it is done
+
+        if batcher.step_is_due():
+            batcher.launch_step()
+            self._send_events()  # the refusals
+
+        idle = not (batcher.streams or batcher.busy or (self._clips and self._clips.busy))
+        self._report(idle)
+        if batcher.busy and not batcher.runner.executor.wakes_when_done:
+            return 0  # poll the GPU, since even the shortest sleep would delay every first audio
+        return IDLE_REPORT_SECONDS if idle else REPORT_SECONDS
+
+    def _handle(self, command: Command) -> None:
+        if isinstance(command, Encode):
+            assert self._clips, "only a checkpoint that clones is sent clips"
+            self._clips.submit(command)
+            return
+        if self._clips and isinstance(command, Cancel):
+            self._clips.cancel(command.id)
+        self._batcher.handle(command)
+
+    def _send_events(self) -> None:
+        if events := self._batcher.take_events():
+            self._link.send(events)
+
+    def _report(self, idle: bool) -> None:
+        now = self._batcher.clock()
+        if not idle and now - self._reported_at < REPORT_SECONDS:
+            return
+        if self._batcher.longest_in_flight < HUNG_SECONDS:
+            self._link.send([self._batcher.stats()])
+            self._reported_at = now
 
 
 def serve(link: Mailbox, batcher: Batcher, clips: ClipWorker | None) -> None:
-    timeout: float | None = None
-    reported = 0.0
+    """Run the engine until its process ends."""
+    loop, timeout = EngineLoop(link, batcher, clips), 0.0
     while True:
-        for command in link.receive(timeout):
-            if isinstance(command, Encode):
-                assert clips
-                clips.submit(command)
-                continue
-            if clips and isinstance(command, Cancel):
-                clips.cancel(command.id)
-            batcher.handle(command)
-
-        batcher.collect()
-        if batcher.events:  # before the next step, for which a CPU makes us wait
-            link.send(batcher.events)
-            batcher.events = []
-        batcher.advance()
-
-        now = time.monotonic()
-        idle = not (batcher.streams or batcher.busy or batcher.events or (clips and clips.busy))
-        hung = batcher.steps and now - batcher.steps[0].started > 10  # silence reports that
-        if idle or (now - reported > REPORT_SECONDS and not hung):
-            link.send([batcher.stats()])
-            reported = now
-        if batcher.events or (batcher.busy and batcher.runner.executor.padded):
-            timeout = 0  # a sleep, however short, would add to every first audio
-        else:
-            timeout = None if idle else REPORT_SECONDS
+        timeout = loop.turn(timeout)

@@ -43,7 +43,7 @@ def main(parent: socket.socket, settings: Settings) -> None:
             _fail(link, _explain(error, source.name))
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
-        link.places = built.ready.max_streams + settings.max_queue
+        link.places = settings.places(built.ready.max_streams)
         link.send([built.ready])
         serve(link, built.batcher, clips)
 

@@ -1,14 +1,14 @@
-"""Turns the scheduler's plan into the model's batch, and runs the step."""
+"""Turns a scheduled batch into the model's input, and runs the step."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
 from motet.engine.core.costs import LinearCost
-from motet.engine.core.executors import CudaGraphExecutor, EagerExecutor, Inline, Pending, buckets
+from motet.engine.core.executors import EagerExecutor, Inline, Pending, buckets, graph_executor
 from motet.engine.core.scheduler import ScheduledBatch
 from motet.errors import StartupError
 from motet.kv_cache.pages import Pages
@@ -21,7 +21,34 @@ from motet.models.slots import Slots, upload
 class StepShape(NamedTuple):
     rows: int
     decode: int
+    """How many of the first rows are sampled from."""
     prefill: bool
+    """Whether rows may attend to other rows of the same step."""
+
+
+class StepResult(NamedTuple):
+    """What `Model.step` returned, as lists with an entry for each sampled row."""
+
+    rows: list[bytes]
+    """The next input row, as int32."""
+    codes: list[bytes]
+    """The frame, as int32. It counts only where `has_frame` is set."""
+    has_frame: list[int]
+    done: list[int]
+    broken: list[int]
+    """Set where the model's output was not finite."""
+
+    @classmethod
+    def parse(cls, output: Ids, columns: int) -> Self:
+        has_frame, done, broken = output[:, -3:].T.tolist()
+        rows, codes = _as_bytes(output[:, :columns]), _as_bytes(output[:, columns:-3])
+        return cls(rows, codes, has_frame, done, broken)
+
+
+def _as_bytes(matrix: Ids) -> list[bytes]:
+    """Give each row's bytes, with no loop in Python."""
+    rows: list[bytes] = np.ascontiguousarray(matrix).view(f"V{matrix[0].nbytes}").ravel().tolist()
+    return rows
 
 
 class Runner:
@@ -40,25 +67,27 @@ class Runner:
         self.slots = Slots(model.fields, slots, device)
         self.max_rows = max_rows
         self.seconds: dict[StepShape, float] = {}
-        """Of each prepared shape, with the device to itself."""
+        """How long each prepared shape takes when it has the device to itself."""
         self.executor: EagerExecutor[StepShape] = (
-            CudaGraphExecutor(self._step, device, priority=0)
+            graph_executor(self._step, device, priority=0, wake=wake)
             if graphs
             else EagerExecutor(self._step, device, Inline(), wake)
         )
         self._shapes = self._captured_shapes() if graphs else []
 
     def rehearse(self) -> None:
+        """Call the step once in each shape, so that its kernels can be compiled ahead."""
         for shape in self._shapes:
             self.executor.rehearse(shape, self._pack(ScheduledBatch(), shape))
 
     def warm_up(self) -> tuple[LinearCost, list[tuple[int, float]]]:
-        """Gives `Costs.step` and `Costs.buckets`."""
+        """Prepare and time every shape, and return `Costs.step` and `Costs.buckets`."""
         many = self.slots.spare if self.executor.padded else min(self.slots.spare, 8)
         one, full = StepShape(1, 1, False), StepShape(many, many, False)
         for shape in reversed(self._shapes or [one, full]):
             self.seconds[shape] = self.executor.prepare(shape, self._pack(ScheduledBatch(), shape))
-        if self.executor.launch(one, self._pack(ScheduledBatch(), one)).result()[0, -1]:
+        output = self.executor.launch(one, self._pack(ScheduledBatch(), one)).result()
+        if StepResult.parse(output, self.model.columns).broken[0]:
             raise StartupError("The model's output is not finite. Try --dtype float32.")
         sizes = sorted({shape.rows for shape in self._shapes})
         self._shapes.sort(key=self.seconds.__getitem__)  # a larger one is sometimes quicker
@@ -67,7 +96,7 @@ class Runner:
         return LinearCost.through(self.seconds[one], self.seconds[full], many), steps
 
     def prepare(self, batch: ScheduledBatch) -> None:
-        """Write what the plan's newcomers need: a slot's record, and shared pages in its table."""
+        """Write the slot's record of each stream that joins, and shared pages into its table."""
         for stream in batch.joined:
             record = self.slots.blank()
             self.model.admit(record, stream.job.prompt, stream.job.sampling)
@@ -77,30 +106,42 @@ class Runner:
             self.executor.do(partial(upload, self.pages.table[stream.slot, : len(pages)], pages))
 
     def launch(self, batch: ScheduledBatch) -> tuple[Pending, float]:
-        """The result has a row for each of `batch.decode`. Also gives the least time it takes."""
+        """Start the step. Return its pending output, and the least seconds that it will take."""
+        shape, values = self.pack(batch)
+        return self.executor.launch(shape, values), self.seconds.get(shape, 0.0)
+
+    def pack(self, batch: ScheduledBatch) -> tuple[StepShape, Ids]:
+        """Choose the step's shape, and build its input."""
         shape = self._fit(StepShape(batch.rows, max(1, len(batch.decode)), bool(batch.prefill)))
-        return self.executor.launch(shape, self._pack(batch, shape)), self.seconds.get(shape, 0.0)
+        return shape, self._pack(batch, shape)
 
     def _fit(self, need: StepShape) -> StepShape:
+        """Find the quickest captured shape that holds `need`. Without graphs, that is `need`."""
         rows, decode, prefill = need
         fits = (s for s in self._shapes if s[0] >= rows and s[1] >= decode and s[2] >= prefill)
         return next(fits, need)
 
     def _captured_shapes(self) -> list[StepShape]:
-        """A prompt's rows ride in the step, so that joining costs no extra pass."""
+        """List the shapes to capture. Prompts ride in the step, so joining costs no extra pass."""
         slots = self.slots.spare
         # Past 16 rows the matmuls work on 64 at a time, so the sizes between are no quicker.
         sizes = [n for n in buckets(self.max_rows) if n <= 16 or n % 64 == 0 or n == self.max_rows]
         shapes = {StepShape(size, size, False) for size in sizes if size <= min(slots, 64)}
         shapes.add(StepShape(slots, slots, False))
         for rows in sizes[1:]:
-            half = min(size for size in sizes if 2 * size >= rows)
-            choices = [rows, *[1] * (rows <= 192), *[half] * (rows >= 128)]
+            choices = [rows]
+            if rows <= 192:
+                choices.append(1)  # one newcomer's prompt, on an idle device or in an express step
+            if rows >= 128:  # prompts beside many streams: sampling only half the rows is quicker
+                choices.append(min(size for size in sizes if 2 * size >= rows))
             shapes |= {StepShape(rows, min(decode, slots), True) for decode in choices}
         return sorted(shapes)
 
     def _pack(self, batch: ScheduledBatch, shape: StepShape) -> Ids:
-        """Slot, position, page and drawing slot [4, rows], and then the ids [rows, columns]."""
+        """Lay out slot, position, page and sampled slot [4, rows], then the ids [rows, columns].
+
+        Padding rows go to the spare slot and the spare page.
+        """
         values = np.zeros(shape.rows * (4 + self.model.columns), np.int32)
         slots, positions, pages, decode = values[: 4 * shape.rows].reshape(4, -1)
         ids = values[4 * shape.rows :].reshape(shape.rows, -1)

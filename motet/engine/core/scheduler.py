@@ -1,23 +1,22 @@
-"""Who runs in the next step. Plain data in, plain data out; the clock is an argument."""
+"""Chooses the rows of the next step. It is plain Python, and takes the clock as an argument."""
 
-from collections import deque
+import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter, itemgetter
+from typing import TypeAlias
 
+from motet.engine.core.admission import Admission
 from motet.engine.core.costs import Costs
-from motet.engine.core.stream import Stream
+from motet.engine.core.listeners import Listeners
+from motet.engine.core.policy import Policy
+from motet.engine.core.stream import Status, Stream
 from motet.kv_cache.pool import PagePool, page_keys
 
-QUEUE_SECONDS = 20.0
-"""The longest wait for a slot."""
-URGENT_SECONDS = 0.2
-"""A listener with less audio than this in hand goes before a newcomer."""
-PATIENCE_SECONDS = 2.0
-"""A whole-file request that has not run for this long is as urgent as a dry listener."""
-LOAD = 0.8
-"""The share of real time that may be promised to listeners."""
-EXPRESS_SHARE, EXPRESS_BURST_SECONDS = 0.2, 0.5
-"""Newcomers get steps of their own only while that would take no more of the device than this."""
+Ranking: TypeAlias = list[tuple[float, Stream]]
+"""Streams with the time at which each needs its next row, earliest first."""
+
+_due = itemgetter(0)
 
 
 @dataclass
@@ -25,186 +24,284 @@ class ScheduledBatch:
     """One step's work."""
 
     decode: list[tuple[Stream, int]] = field(default_factory=list)
-    """Streams that make a row, and the number of their step."""
+    """The streams that sample a row, each with the number of its step."""
     prefill: list[tuple[Stream, int, int]] = field(default_factory=list)
-    """Positions, from and to, that only go into the KV cache: prefill, and replay."""
+    """Ranges of positions that only go into the KV cache: prompts, and replays after preemption."""
     shared: list[tuple[Stream, int]] = field(default_factory=list)
-    """Streams that were given so many pages from the prefix cache."""
+    """The streams that got pages from the prefix cache, each with the number of those pages."""
     joined: list[Stream] = field(default_factory=list)
+    """The streams that were admitted for this step."""
     rows: int = 0
     opens: bool = False
-    """It brings an express stream's first sound, whose decoding should have the device next."""
+    """Whether it makes an express stream's first sound, which should be decoded next."""
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, slots: int, max_rows: int, costs: Costs) -> None:
+    def __init__(
+        self, pool: PagePool, slots: int, max_rows: int, costs: Costs, policy: Policy | None = None
+    ) -> None:
         self.pool = pool
         self.max_rows = max_rows
         self.costs = costs
-        self.free_slots = list(reversed(range(slots)))
-        self.waiting: deque[Stream] = deque()
+        self.policy = policy or Policy()
+        self.listeners = Listeners(costs, self.policy)
+        self.admission = Admission(slots, self.listeners, self.policy)
         self.running: list[Stream] = []
+        """Every stream that has a slot, in order of admission."""
         self.preemptions = 0
         self.cached_positions = 0
+        self._preempted: set[Stream] = set()
+        self._rows_owed_to_files = 0.0
         self._express_paid_at = 0.0
 
     def add(self, stream: Stream) -> None:
         prompt = stream.job.prompt
         salt = b"" if prompt.vector is None else prompt.vector.tobytes()
-        # The last row is never shared: its output is needed for the first draw.
+        # The last row is never shared, because the first frame is sampled from its output.
         stream.keys = page_keys(prompt.rows[:-1], salt, self.pool.page_size)
-        if stream.job.continuation:
-            self.waiting.insert(sum(s.job.continuation for s in self.waiting), stream)
-        else:
-            self.waiting.append(stream)
+        self.admission.add(stream)
 
-    def remove(self, stream: Stream) -> None:
-        self.drop_pages(stream)
-        if stream.slot < 0:
-            self.waiting.remove(stream)
-        else:
+    def drain(self, stream: Stream) -> None:
+        """Free the pages of a stream that the model is done with."""
+        self._free_pages(stream)
+        stream.status = Status.DRAINING
+
+    def remove(self, stream: Stream, now: float) -> None:
+        """End a stream. Its slot and pages can be reused at once, since launches run in order."""
+        self._free_pages(stream)
+        self.admission.remove(stream)
+        self.listeners.remove(stream, now)
+        if stream.status is not Status.WAITING:
             self.running.remove(stream)
-            self.free_slots.append(stream.slot)
-
-    def drop_pages(self, stream: Stream) -> None:
-        self.pool.release(stream.pages)
-        stream.pages, stream.filled = [], 0
-
-    def refused(self, now: float, max_queue: int) -> list[Stream]:
-        """Those that `schedule` left waiting, and that the queue has no place or time for."""
-        new = [stream for stream in self.waiting if not stream.job.continuation]
-        return [s for s in new[:max_queue] if now - s.arrived > QUEUE_SECONDS] + new[max_queue:]
+        stream.status = Status.ENDED
 
     def schedule(self, now: float) -> ScheduledBatch:
         """Choose the next step, and advance the chosen streams as if it had run."""
         batch = ScheduledBatch()
+        self.listeners.update(now)
         self._admit(now, batch)
-        queue = [(self._due(s, now), s) for s in self.running if s.runnable]
-        queue.sort(key=itemgetter(0))
-        express = any(stream.express for _, stream in queue)
-        room = self._room(queue, now)
-        for index, (due, stream) in enumerate(queue):
-            if batch.rows == self.max_rows or (
-                express and batch.rows and due > now + URGENT_SECONDS
-            ):
-                break
-            # A listener who is about to run dry gets one row even in a step that is full.
-            free = max(room - batch.rows, due < now + URGENT_SECONDS)
-            if free == 0:
-                break
-            if stream.positions > len(stream.pages) * self.pool.page_size:
-                # Whoever has lost its pages takes others' only from streams far ahead of it.
-                # Otherwise two streams would evict each other at every step.
-                bar = due if stream.pages else max(due, now) + PATIENCE_SECONDS
-                later = (
-                    [s for d, s in queue[index + 1 :] if d >= bar] if self._short(stream) else []
-                )
-                if not self._find_pages(stream, later, batch):
-                    continue
-            self._advance(stream, min(stream.positions, stream.filled + free), batch)
-            stream.served_at = now
+        runnable = [stream for stream in self.running if stream.runnable]
+        listeners, files = runnable, []
+        if self.admission.file_slots:
+            listeners = [stream for stream in runnable if stream.job.paced]
+            files = [stream for stream in runnable if not stream.job.paced]
+        ranking, slack = self._rank_listeners(listeners, now)
+        if files:
+            self._insert_files(ranking, files, now)
+        self._fill(batch, ranking, self._row_budget(ranking, slack, now), now)
+        if files:
+            self._count_file_share(batch)
         return batch
 
-    def _due(self, stream: Stream, now: float) -> float:
-        if not stream.job.paced:
-            return stream.served_at + PATIENCE_SECONDS
-        deadline = stream.deadline(stream.frames)
-        if deadline is None:
-            return now + URGENT_SECONDS
-        if stream.frames <= stream.quiet_frames:  # a later segment, with its ramp-in ahead of it
-            return deadline - stream.spec.opening_steps * self.costs.step(len(self.running))
-        return deadline
+    def someone_is_urgent(self, now: float) -> bool:
+        """Whether a listener who is being generated for is about to run dry."""
+        deadlines = (s.deadline(s.frames) for s in self.running if s.status is Status.RUNNING)
+        urgent_at = now + self.policy.urgent_seconds
+        return any(deadline is not None and deadline < urgent_at for deadline in deadlines)
 
-    def _room(self, queue: list[tuple[float, Stream]], now: float) -> int:
-        """Rows in this step: few enough that it ends well before the first deadline."""
-        slack = min((s.slack(s.frames, now) for _, s in queue if s.job.paced), default=None)
-        most = self.max_rows if slack is None else self.costs.step.within(slack / 3)
-        most = min(most, self.max_rows)
-        wanted = [(due, s.positions - s.filled) for due, s in queue]
-        urgent = sum(rows for due, rows in wanted if due <= now + URGENT_SECONDS)
-        best = self.costs.best_rows(min(sum(rows for _, rows in wanted), most))
-        return min(max(best, urgent), most)
-
-    def _affords_express(self, stream: Stream, now: float) -> bool:
-        """Every newcomer is charged, served so or not. Under heavy load, then, none is."""
-        seconds = stream.spec.opening_steps * self.costs.step(1)
-        owed = max(0, self._express_paid_at - now) * EXPRESS_SHARE
-        self._express_paid_at = now + min(owed + seconds, 2 * EXPRESS_BURST_SECONDS) / EXPRESS_SHARE
-        return owed < EXPRESS_BURST_SECONDS
+    # Admission
 
     def _admit(self, now: float, batch: ScheduledBatch) -> None:
-        if not self.waiting or any(not s.pages and s.runnable for s in self.running):
-            return  # the preempted get their pages back first
-        load = sum(self._load(stream, now) for stream in self.running)
-        while self.waiting and self.free_slots:
-            stream = self.waiting[0]
-            more = self._load(stream, now)
-            if load and more and self._would_gap(load + more, stream.spec.frame_seconds):
-                break
-            if not self._find_pages(stream, [], batch):
-                break
-            load += more
-            listens = stream.job.paced and stream.starts_at is None
-            stream.express = listens and self._affords_express(stream, now)
-            stream.slot = self.free_slots.pop()
-            stream.admitted_at = stream.served_at = now
-            self.running.append(self.waiting.popleft())
-            batch.joined.append(stream)
+        batch.joined = self.admission.admit(now, lambda stream: self._first_pages(stream, batch))
+        for stream in batch.joined:
+            if self.running:
+                stream.alone = self.running[0].alone = False  # any others are marked already
+            self.running.append(stream)
+            if stream.job.paced and stream.starts_at is None:
+                stream.express = self._affords_express(stream, now)
 
-    def _load(self, stream: Stream, now: float) -> float:
-        """Seconds of audio a second that it must be given.
+    def _first_pages(self, stream: Stream, batch: ScheduledBatch) -> bool:
+        """Find pages for the prompt of a stream that is about to join."""
+        # Nobody joins ahead of a preempted stream of the same rank, or that one could starve.
+        if any(s.runnable and (s.job.paced or not stream.job.paced) for s in self._preempted):
+            return False
+        if stream.job.paced:
+            files = [s for s in self.running if not s.job.paced] if self._is_short(stream) else []
+            return self._find_pages(stream, files, batch)
+        # A file that took the last pages would soon be preempted, and its work done twice.
+        left = self.pool.available - self._missing_pages(stream)
+        if self.admission.file_slots and left < self.policy.free_page_share * self.pool.pages:
+            return False
+        return self._find_pages(stream, [], batch)
 
-        A later segment counts for nothing: it takes over the share of the one before it.
+    def _affords_express(self, stream: Stream, now: float) -> bool:
+        """Whether a newcomer may have steps of its own until its first sound.
+
+        This is a token bucket. It charges the newcomers that it refuses too, so under heavy load
+        none is served this way, and no device time is lost on small steps.
         """
-        queued = stream.starts_at is not None and stream.starts_at > now
-        return 0 if queued or stream.ending or not stream.job.paced else stream.job.speed
+        share, burst = self.policy.express_share, self.policy.express_burst_seconds
+        owed = max(0, self._express_paid_at - now) * share
+        cost = stream.spec.opening_steps * self.costs.step(1)
+        self._express_paid_at = now + min(owed + cost, 2 * burst) / share
+        return owed < burst
 
-    def _would_gap(self, load: float, frame_seconds: float) -> bool:
-        # A machine that cannot keep even one listener fed has nobody to protect.
-        return self.costs.round(1) < frame_seconds and self.costs.round(load) > LOAD * frame_seconds
+    # Choosing the batch
 
-    def _missing(self, stream: Stream) -> int:
+    def _rank_listeners(self, listeners: list[Stream], now: float) -> tuple[Ranking, float]:
+        """Order listeners by when they need a row, and give the least time that any can spare.
+
+        A newcomer has no deadline yet, and goes right after those who are about to run dry.
+        """
+        urgent_at = now + self.policy.urgent_seconds
+        ahead_of_newcomers = math.nextafter(urgent_at, now)
+        round_seconds = self.costs.round(len(self.running))
+        ranking, slack = [], math.inf
+        for stream in listeners:
+            due = stream.deadline(stream.frames)
+            if due is None:  # its prompt may go in whole, and then it wants short steps
+                due, spare = urgent_at, (0.0 if stream.launched else self.policy.relaxed_seconds)
+            elif stream.job.last and stream.frames > stream.quiet_frames:
+                spare = due - now
+            else:  # it needs a head start, but not at the cost of someone who is really dry
+                spare = due - now - self._opening_seconds(stream, round_seconds)
+                due = min(due, max(now + spare, ahead_of_newcomers))
+            ranking.append((due, stream))
+            if spare < slack:  # see `Stream.slack` for why it is at least a frame
+                slack = min(slack, max(spare, stream.pace))
+        ranking.sort(key=_due)
+        return ranking, slack
+
+    def _opening_seconds(self, stream: Stream, round_seconds: float) -> float:
+        """Estimate the time to the first sound of this segment, or of the one that will follow it.
+
+        No audio is made in that time, so the listener's buffer must be long enough to cover it.
+        """
+        steps, rows = stream.spec.opening_steps, stream.prompt_length
+        if stream.frames <= stream.quiet_frames:
+            steps, rows = steps - stream.launched, stream.positions - stream.filled
+        step_seconds = max(round_seconds, stream.pace * self.policy.step_share)
+        return steps * step_seconds + self.costs.step(rows)
+
+    def _insert_files(self, ranking: Ranking, files: list[Stream], now: float) -> None:
+        """Put files ahead of only the relaxed listeners, unless they are owed their minimum share.
+
+        The rows that they are owed go ahead of the newcomers.
+        """
+        files = sorted(files, key=attrgetter("served_at"))  # so that they take turns
+        owed = max(0, int(self._rows_owed_to_files))
+        if ranking and self.admission.short_of_time:
+            files = files[:owed]  # the sooner these listeners are done, the sooner the next get in
+        for due, part in (
+            (now + self.policy.relaxed_seconds, files[owed:]),
+            (now + self.policy.urgent_seconds, files[:owed]),
+        ):
+            place = bisect_left(ranking, due, key=_due)
+            ranking[place:place] = [(due, stream) for stream in part]
+
+    def _row_budget(self, ranking: Ranking, slack: float, now: float) -> int:
+        """Choose the step's size: it must end well before the nearest deadline."""
+        policy, most = self.policy, self.max_rows
+        if slack < math.inf:
+            most = min(most, self.costs.step.within(slack * policy.step_share))
+        wanted = [stream.positions - stream.filled for _, stream in ranking]
+        urgent = sum(wanted[: bisect_right(ranking, now + policy.urgent_seconds, key=_due)])
+        # Rows that would only just spill into a slower graph wait, unless they are urgent.
+        best = self.costs.best_rows(min(sum(wanted), most))
+        return min(max(best, urgent), most)
+
+    def _fill(self, batch: ScheduledBatch, ranking: Ranking, budget: int, now: float) -> None:
+        """Give rows to the streams in order, until the budget is spent."""
+        urgent_at, page_size = now + self.policy.urgent_seconds, self.pool.page_size
+        express = any(stream.express for _, stream in ranking)
+        for place, (due, stream) in enumerate(ranking):
+            if express and batch.rows and due > urgent_at:
+                break  # whoever can wait sits out, so that the newcomer's step is short
+            rows = budget - batch.rows
+            if rows <= 0:
+                if due >= urgent_at or batch.rows == self.max_rows:
+                    break
+                rows = 1  # a step that is a row too large is better than a gap in someone's audio
+            positions = stream.positions
+            if positions > len(stream.pages) * page_size:
+                victims = self._victims(ranking, place, now) if self._is_short(stream) else []
+                if not self._find_pages(stream, victims, batch):
+                    continue
+            end = min(positions, stream.filled + rows)
+            batch.rows += end - stream.filled
+            if stream.filled < positions - 1:
+                self._prefill(stream, min(end, positions - 1), batch)
+            if end == positions:
+                self._decode(stream, batch)
+            stream.filled, stream.served_at = end, now
+
+    def _prefill(self, stream: Stream, end: int, batch: ScheduledBatch) -> None:
+        batch.prefill.append((stream, stream.filled, end))
+        # Steps run in order, so a page can be shared as soon as the step that fills it is chosen.
+        size = self.pool.page_size
+        for page in range(stream.filled // size, min(end // size, len(stream.keys))):
+            self.pool.publish(stream.keys[page], stream.pages[page])
+
+    def _decode(self, stream: Stream, batch: ScheduledBatch) -> None:
+        batch.decode.append((stream, stream.launched))
+        stream.launched += 1
+        if stream.express and stream.launched == stream.spec.opening_steps:
+            stream.express, batch.opens = False, True
+
+    def _count_file_share(self, batch: ScheduledBatch) -> None:
+        """Keep the account of rows that files are owed. It remembers one full step at most."""
+        rows = sum(not stream.job.paced for stream, _ in batch.decode)
+        rows += sum(end - start for stream, start, end in batch.prefill if not stream.job.paced)
+        owed = self._rows_owed_to_files + self.policy.file_share * batch.rows - rows
+        self._rows_owed_to_files = max(-self.max_rows, min(owed, self.max_rows))
+
+    # Pages and preemption
+
+    def _missing_pages(self, stream: Stream) -> int:
         return -(-stream.positions // self.pool.page_size) - len(stream.pages)
 
-    def _short(self, stream: Stream) -> bool:
-        return self._missing(stream) > self.pool.available
+    def _is_short(self, stream: Stream) -> bool:
+        return self._missing_pages(stream) > self.pool.available
 
-    def _find_pages(self, stream: Stream, later: list[Stream], batch: ScheduledBatch) -> bool:
-        """Pages up to its next draw, preempting the stalled and then the last of `later`."""
+    def _victims(self, ranking: Ranking, place: int, now: float) -> list[Stream]:
+        """List the streams that the one at `place` may preempt. The last is the best choice."""
+        (due, stream), later = ranking[place], ranking[place + 1 :]
+        preempted = stream.status is Status.PREEMPTED
+        if not stream.job.paced:
+            return [] if preempted else [other for _, other in later if not other.job.paced]
+        if preempted:  # without a margin, two streams would preempt each other at every step
+            due = max(due, now) + self.policy.preemption_margin_seconds
+        return [other for other_due, other in later if other_due >= due]
+
+    def _find_pages(self, stream: Stream, victims: list[Stream], batch: ScheduledBatch) -> bool:
+        """Give a stream the pages that it needs for its next frame, and say whether that worked."""
         fresh = not stream.pages
         if fresh:
             stream.pages = self.pool.share(stream.keys)
         shared = len(stream.pages)
-        if self._short(stream):
-            scheduled = {s for s, _ in batch.decode}  # its last word may have just stalled one
-            stalled = [s for s in self.running if s.stalled and s not in scheduled]
-            victims = [s for s in later + stalled if s.pages]
-            while victims and self._short(stream):
-                self.drop_pages(victims.pop())
-                self.preemptions += 1
-        if self._short(stream):
+        if self._is_short(stream) and not self._make_room(stream, victims, batch):
             if fresh:
-                self.drop_pages(stream)
+                self.pool.release(stream.pages)
+                stream.pages = []
             return False
-        stream.pages += [self.pool.allocate() for _ in range(self._missing(stream))]
+        stream.pages += [self.pool.allocate() for _ in range(self._missing_pages(stream))]
         if fresh and shared:
             stream.filled = shared * self.pool.page_size
             self.cached_positions += stream.filled
             batch.shared.append((stream, shared))
+        if fresh and stream.status is Status.PREEMPTED:
+            stream.status = Status.RUNNING
+            self._preempted.remove(stream)
         return True
 
-    def _advance(self, stream: Stream, end: int, batch: ScheduledBatch) -> None:
-        start, size = stream.filled, self.pool.page_size
-        samples = end == stream.positions
-        if start < end - samples:
-            batch.prefill.append((stream, start, end - samples))
-            # Steps run in order, so a page can be offered as soon as its filling is planned.
-            for page in range(start // size, min(end // size, len(stream.keys))):
-                self.pool.publish(stream.keys[page], stream.pages[page])
-        if samples:
-            batch.decode.append((stream, stream.launched))
-            stream.launched += 1
-            if stream.express and stream.launched == stream.spec.opening_steps:
-                stream.express, batch.opens = False, True
-        stream.filled = end
-        batch.rows += end - start
+    def _make_room(self, stream: Stream, victims: list[Stream], batch: ScheduledBatch) -> bool:
+        """Preempt streams that wait for their client, and then the last of `victims`."""
+        # A stream in this batch may have just used its last word, but it needs its pages still.
+        in_batch = {other for other, _ in batch.decode}
+        victims = victims + [s for s in self.running if s.stalled and s not in in_batch]
+        while victims and self._is_short(stream):
+            if (victim := victims.pop()).pages:
+                self._preempt(victim)
+        return not self._is_short(stream)
+
+    def _preempt(self, stream: Stream) -> None:
+        """Take a stream's pages. Its sampler and codec state stay in its slot."""
+        self._free_pages(stream)
+        stream.status = Status.PREEMPTED
+        self._preempted.add(stream)
+        self.preemptions += 1
+
+    def _free_pages(self, stream: Stream) -> None:
+        self.pool.release(stream.pages)
+        stream.pages, stream.filled = [], 0
+        self._preempted.discard(stream)

@@ -12,6 +12,7 @@ from motet.engine.core import sizing
 from motet.engine.core.backends import Backend, choose_backend, fall_back
 from motet.engine.core.batcher import Batcher
 from motet.engine.core.costs import Costs
+from motet.engine.core.host_costs import measure_host
 from motet.engine.core.runner import Runner
 from motet.engine.core.scheduler import Scheduler
 from motet.engine.core.stream import FrameSpec
@@ -20,6 +21,7 @@ from motet.engine.cores import usable_cores
 from motet.engine.messages import Ready
 from motet.engine.settings import Settings
 from motet.errors import StartupError
+from motet.kernels.rows import MAX_CHUNK
 from motet.kernels.suite import KernelError
 from motet.kv_cache.pages import Pages
 from motet.kv_cache.pool import PagePool
@@ -113,6 +115,7 @@ def _start(backend: Backend, source: Source, wake: Callable[[], None]) -> Starte
         loaded.codec.lag,
         capabilities.delay_steps,
         capabilities.silent_frames,
+        max_chunk=MAX_CHUNK,
     )
     vocoder = Vocoder(loaded.codec, spec, sizes.streams, sizes.voices, device, graphs, wake)
     if graphs:
@@ -120,7 +123,8 @@ def _start(backend: Backend, source: Source, wake: Callable[[], None]) -> Starte
             runner.rehearse()
             vocoder.rehearse()
     step, buckets = runner.warm_up()
-    costs = Costs(step, vocoder.warm_up(), buckets, parallel=narrow and usable_cores() > 1)
+    parallel = narrow and usable_cores() > 1
+    costs = Costs(step, vocoder.warm_up(), buckets, parallel, measure_host(runner, spec))
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
 

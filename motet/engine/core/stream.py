@@ -1,17 +1,15 @@
-"""A job from its arrival to its last sample, as plain data."""
+"""A job inside the engine, from its arrival to its last sample, as plain data."""
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from motet.engine.messages import Job
-from motet.kernels.rows import MAX_CHUNK
 from motet.models.prompt import Ids
-
-UNHURRIED_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,11 @@ class FrameSpec:
     lag: int = 0
     """See `Codec.lag`."""
     delay_steps: int = 0
+    """See `Capabilities.delay_steps`."""
     silent_frames: int = 0
-    """For these two, see `Capabilities`."""
+    """See `Capabilities.silent_frames`."""
+    max_chunk: int = field(kw_only=True)
+    """The most frames of one stream that the codec takes in one call."""
 
     @cached_property
     def frame_seconds(self) -> float:
@@ -33,12 +34,42 @@ class FrameSpec:
 
     @cached_property
     def flush_frames(self) -> int:
+        """The frames of zeros that bring the last samples out of a codec that looks ahead."""
         return math.ceil(self.lag / self.hop)
 
     @cached_property
     def opening_steps(self) -> int:
-        """Until a stream is heard."""
+        """The steps that a stream takes before its first sound can be decoded."""
         return self.delay_steps + self.flush_frames + self.silent_frames + 1
+
+    @cached_property
+    def opening_seconds(self) -> float:
+        """How long those steps take at the slowest pace that keeps a listener fed."""
+        return self.opening_steps * self.frame_seconds
+
+
+class Status(Enum):
+    """Where a stream is in its life. A cancel or a failure leads from any status to ENDED.
+
+    WAITING ──▶ RUNNING ──▶ DRAINING ──▶ ENDED
+                 ▲   │         ▲
+                 │   ▼         │
+               PREEMPTED ──────┘
+    """
+
+    WAITING = auto()
+    """It is in a queue, and has no slot."""
+    RUNNING = auto()
+    """It has a slot and pages."""
+    PREEMPTED = auto()
+    """It has lost its pages, and will rebuild them from its rows. It keeps its slot."""
+    DRAINING = auto()
+    """The model is done with it. It keeps its slot until the codec has decoded the last frames."""
+    ENDED = auto()
+    """It has left the engine. Results that are still in flight for it are dropped."""
+
+
+GENERATING = (Status.RUNNING, Status.PREEMPTED)
 
 
 @dataclass(eq=False, slots=True)
@@ -48,48 +79,57 @@ class Stream:
     spec: FrameSpec
     arrived: float
     max_steps: int
+    status: Status = Status.WAITING
 
-    # The scheduler's part.
+    # Its place on the device
     slot: int = -1
+    admitted_at: float = 0.0
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
-    """Of the prompt's full pages."""
+    """Prefix-cache keys, one for each full page of the prompt."""
     filled: int = 0
-    """Positions in the KV cache, once the steps in flight have run."""
+    """How many positions the KV cache holds, once the steps in flight have run."""
+    express: bool = False
+    """Whether streams that can wait sit out until its first sound, so that its steps are short."""
+    alone: bool = True
+    """Whether it has never had a neighbour. Its chunks then have sizes that repeat exactly."""
+
+    # Its steps
     launched: int = 0
     settled: int = 0
-    """Steps whose result has come back. It lags `launched` by one while the next step runs."""
-    admitted_at: float = 0.0
+    """How many steps have returned their result. This trails `launched` while a step runs."""
     served_at: float = 0.0
-    paused: bool = False
-    express: bool = False
-    """Until it is heard, streams with audio in hand sit out, so that its steps are short."""
-    ending: Literal["stop", "length"] | None = None
-    """Set when the model's part is over."""
-    gone: bool = False
-    """Finished, failed or cancelled: results still in flight are dropped."""
+    """When it last had a row in a step."""
     rows: bytearray = field(default_factory=bytearray)
-    """What each settled step produced, int32: all that a replay needs."""
+    """The int32 row that each settled step produced. A replay after preemption needs only these."""
+    finish_reason: Literal["stop", "length"] | None = None
+    """Why the model stopped. It is set when the stream starts to drain."""
 
-    # The vocoder's part. Frames are counted from the primer's first.
+    # Its frames, counted from the primer's first:
+    #
+    #   | primer | unheard | look-ahead | heard ...
+    #            primer_frames          quiet_frames
+    #                      hidden_frames
     codes: bytearray = field(default_factory=bytearray)
     frames: int = 0
     decoded: int = 0
-    """Frames handed to the codec."""
-    alone: bool = True
-    """It has had no neighbour, who might have left it with too little in hand to wait."""
-
-    prompt_length: int = field(init=False)
-    feed: list[int] = field(init=False)
-    live: bool = field(init=False)
-    starts_at: float | None = field(init=False)
+    """How many frames have been handed to the codec."""
     primer_frames: int = field(init=False)
     hidden_frames: int = field(init=False)
-    """Leading frames that are decoded and not heard."""
+    """The leading frames, whose samples are decoded and then dropped."""
     quiet_frames: int = field(init=False)
-    """Those, and the codec's look-ahead: the frame after them brings the first whole hop."""
+    """Those, and the codec's look-ahead. The frame after them brings the first full hop."""
+
+    # Its client
+    paused: bool = False
+    feed: list[int] = field(init=False)
+    live: bool = field(init=False)
+    """Whether more ids may be added to `feed`."""
+    starts_at: float | None = field(init=False)
+    """When its first sample is played. None: that is as soon as the sample exists."""
     pace: float = field(init=False)
-    """Seconds that a frame lasts for this listener."""
+    """The seconds that one frame lasts for its listener."""
+    prompt_length: int = field(init=False)
 
     def __post_init__(self) -> None:
         prompt = self.job.prompt
@@ -105,47 +145,48 @@ class Stream:
 
     @property
     def positions(self) -> int:
-        """That the KV cache must hold for its next draw."""
+        """How many positions the KV cache must hold before its next frame can be sampled."""
         return self.prompt_length + self.launched
 
     @property
     def stalled(self) -> bool:
-        """It waits for its client: to read, or to send more text."""
+        """Whether it waits for its client to read, or to send more text."""
         return self.paused or (self.live and self.launched > len(self.feed))
 
     @property
     def runnable(self) -> bool:
+        """Whether it can take a step. It may not run more than two chunks ahead of the codec."""
         backlog = self.frames - max(self.decoded, self.primer_frames)
         return (
-            not self.ending
+            self.status in GENERATING
             and self.launched < self.max_steps
-            and backlog <= 2 * MAX_CHUNK
+            and backlog <= 2 * self.spec.max_chunk
             and not self.stalled
         )
 
     def deadline(self, frames: int) -> float | None:
-        """When the listener runs dry after so many frames. None before its playback begins."""
+        """Say when the listener will have heard this many frames. None: playback has not begun."""
         if self.starts_at is None:
             return None
         return self.starts_at + max(0, frames - self.quiet_frames) * self.pace
 
     def slack(self, frames: int, now: float) -> float:
-        """The time in hand after so many frames, by which work is cut to size.
+        """Give the seconds for which this many frames last. Work is cut to a share of that.
 
-        It is never less than a frame's: smaller work would cost all streams more than it gave to
-        this one, which may only be late because its silent lead-in was trimmed.
+        It is never less than one frame. Smaller work would cost all streams more than it gave to
+        this one, which may be late only because its silent lead-in was trimmed.
         """
         deadline = self.deadline(frames)
         if deadline is None:
-            return self.pace if self.launched else UNHURRIED_SECONDS
+            return self.pace if self.launched else math.inf
         return max(deadline - now, self.pace)
 
     def fed_id(self, step: int) -> int:
-        """Column 0 of the row that `step` takes in."""
+        """Give column 0 of the row that `step` takes in."""
         return self.feed[min(step, len(self.feed)) - 1]
 
     def inputs(self, start: int, end: int) -> Ids:
-        """The rows at these positions: the prompt's, and after a preemption the generated ones."""
+        """Give the rows at these positions: the prompt's, and in a replay the generated ones."""
         prompt = self.job.prompt.rows
         if end <= len(prompt):
             return prompt[start:end]

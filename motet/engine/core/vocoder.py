@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motet.engine.core.chunking import Chunk, next_chunks
-from motet.engine.core.costs import Costs, LinearCost
+from motet.engine.core.chunking import Chunk
+from motet.engine.core.costs import LinearCost
 from motet.engine.core.executors import (
-    CudaGraphExecutor,
     EagerExecutor,
     Pending,
     buckets,
+    graph_executor,
     side_thread,
 )
 from motet.engine.core.stream import FrameSpec, Stream
@@ -26,7 +26,10 @@ from motet.models.prompt import Ids
 
 
 class Vocoder:
-    """Its state has a row for each slot, a spare one, and `voices` rows of primed state."""
+    """The codec's state has a row for each slot, a spare one, and `voices` rows more.
+
+    Those last rows keep the state after a primer, so that a voice's clip is decoded only once.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,9 @@ class Vocoder:
         self.spec = spec
         self.primed_frames = 0
         self.chunks: list[Chunk] = []
-        """Those in flight."""
+        """The chunks of the call in flight."""
+        self.frames = 0
+        """How many frames they hold."""
         self._spare = slots
         self._state = torch.zeros(
             slots + 1 + voices, codec.layout.size, dtype=codec.dtype, device=device
@@ -51,27 +56,24 @@ class Vocoder:
         self._primed: OrderedDict[bytes, int] = OrderedDict()
         self._pending: Pending | None = None
         self.executor: EagerExecutor[int] = (
-            CudaGraphExecutor(self._decode, device, priority=-1)  # above the step's
+            graph_executor(self._decode, device, priority=-1, wake=wake)  # ahead of the step
             if graphs
             else EagerExecutor(self._decode, device, side_thread(device), wake)
         )
         self.most = max(64, slots) if graphs else 2 * MAX_CHUNK
-        """Frames in one call."""
+        """The most frames in one call."""
         self._sizes = buckets(self.most)
-        # Chunks that grow by a half keep a lone listener fed at a real-time factor of up to 0.67,
-        # and by a quarter up to 0.8.
-        self._growth = 2 if graphs else 4
-
-    @property
-    def frames(self) -> int:
-        """In flight."""
-        return sum(chunk.end - chunk.start for chunk in self.chunks)
+        self.growth = 2 if graphs else 4
+        """A lone stream's chunk is all that it has heard, divided by this. Halves keep a listener
+        fed at a real-time factor of up to 0.67, and quarters up to 0.8."""
 
     def rehearse(self) -> None:
+        """Call the codec once in each size, so that its kernels can be compiled ahead."""
         for size in self._sizes:
             self.executor.rehearse(size, self._pack([], size))
 
     def warm_up(self) -> LinearCost:
+        """Prepare and time every size, and return `Costs.codec`."""
         sizes = self._sizes if self.executor.padded else [1, 4]
         seconds = [self.executor.prepare(size, self._pack([], size)) for size in reversed(sizes)]
         if not self.executor.launch(1, self._pack([], 1)).result()[0, -1]:
@@ -85,12 +87,10 @@ class Vocoder:
             self._copy(self._primed[key], stream.slot)
             stream.decoded = stream.primer_frames
 
-    def launch(self, streams: Sequence[Stream], now: float, costs: Costs) -> None:
-        """Decode what is due. One call runs at a time; frames that come meanwhile join the next."""
-        self.chunks = next_chunks(streams, now, costs, self.most, self._growth)
-        if not self.chunks:
-            return
-        size = self.frames
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Start a call. The one before it must have been collected."""
+        self.chunks = chunks
+        self.frames = size = sum(chunk.end - chunk.start for chunk in chunks)
         if self.executor.padded:
             size = next(bucket for bucket in self._sizes if bucket >= size)
         else:
@@ -106,10 +106,10 @@ class Vocoder:
         return self._pending is not None and self._pending.done()
 
     def collect(self) -> Iterator[tuple[Stream, bytes | None]]:
-        """Each chunk's audible PCM, which may be empty; None if it is not finite."""
+        """Yield each chunk's audible PCM, which may be empty, or None if it is not finite."""
         assert self._pending
         output, chunks, hop, row = self._pending.result(), self.chunks, self.spec.hop, 0
-        self._pending, self.chunks = None, []
+        self._pending, self.chunks, self.frames = None, [], 0
         finite = output[:, hop].tolist()
         for chunk in chunks:
             rows = slice(row, row := row + chunk.end - chunk.start)
@@ -132,11 +132,11 @@ class Vocoder:
         self.executor.do(partial(self._state[target].copy_, self._state[source]))
 
     def _pack(self, chunks: Sequence[Chunk], size: int) -> Ids:
-        """The five columns of `Frames` [5, size], and then the codes [size, codebooks]."""
+        """Lay out the five columns of `Frames` [5, size], then the codes [size, codebooks]."""
         width, entries, codes = self.spec.codebooks * 4, [], bytearray()
         for chunk in chunks:
             stream, start, end = chunk.stream, chunk.start, chunk.end
-            total = stream.frames if stream.ending else UNENDED
+            total = stream.frames if stream.finish_reason else UNENDED
             entries += [(stream.slot, f, f - start, end - 1 - f, total) for f in range(start, end)]
             codes += stream.codes[start * width : end * width].ljust((end - start) * width, b"\0")
         entries += [(self._spare, 0, 0, 0, UNENDED)] * (size - len(entries))
@@ -144,7 +144,7 @@ class Vocoder:
         return np.concatenate([np.array(entries, np.int32).T.ravel(), padded])
 
     def _decode(self, size: int, values: Tensor) -> Tensor:
-        """[size, hop + 1] int16: a frame's samples, and whether they are all finite."""
+        """Return [size, hop + 1] int16: each frame's samples, and whether they are all finite."""
         slots, positions, before, after, totals = values[: 5 * size].view(5, -1)
         frames = Frames(
             slots=slots,
