@@ -101,6 +101,10 @@ class BlankWeights(Weights):
     A family that reads sizes from its tensors needs those in `shapes` beforehand.
     """
 
+    def on(self, device: torch.device) -> Self:
+        """A blank tensor has no data to put on another device."""
+        return self
+
     def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         self.shapes.setdefault(self.prefix + name, shape)
         return super().take(name, *shape, dtype=dtype)
