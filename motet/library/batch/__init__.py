@@ -1,0 +1,1 @@
+"""`motet batch`: a file of rows in, a folder of audio files out."""

@@ -1,0 +1,130 @@
+"""Turns a record into a row: checks it, names its file, and finds what its audio depends on."""
+
+import functools
+import hashlib
+import json
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from motet.engine.settings import Settings
+from motet.errors import MotetError, invalid
+from motet.library.asynchronous import parse_options
+from motet.library.batch.reading import Record
+from motet.speech.request import MAX_INPUT, Options
+from motet.voices.store import VoiceStore
+
+_LONGEST_ID = 200  # bytes, since most file systems allow 255 in a name
+_LONGEST_PATH = 4096  # A longer `ref_audio` is base64.
+_VOICE_FIELDS = frozenset({"voice", "speaker", "ref_audio", "references"})
+_DELIVERY_FIELDS = ("stream", "stream_format")
+"""A saved HTTP request may have these, which mean nothing for a file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    id: str | None
+    """None if the row's id cannot be used."""
+    error: str | None = None
+    file: str = ""
+    fingerprint: str = ""
+    """A digest of all that decides the audio. A file is made again when this changes."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The row's own request fields, as they were written."""
+
+    @property
+    def key(self) -> str | None:
+        """Two rows with one key could share a file, since some file systems ignore letter case."""
+        name = self.file.rpartition(".")[0] or self.id
+        return name and unicodedata.normalize("NFD", name).casefold()
+
+
+class RowParser:
+    """`defaults` are request fields. A row's clip is looked for from the folder `base`."""
+
+    def __init__(
+        self, defaults: dict[str, Any], base: Path, settings: Settings, voices_dir: Path | None
+    ) -> None:
+        self._defaults = parse_options(defaults).model_dump(exclude_unset=True)
+        self._base = base
+        self._model = [_identity(settings.model), _identity(settings.codec)]
+        self._voices = VoiceStore(voices_dir)
+        self._clip_uri = functools.lru_cache(maxsize=64)(_read_clip)
+
+    def parse(self, record: Record, number: int) -> Row:
+        """`number` counts the rows from 1, and names a file whose row has no id."""
+        fields = {name: value for name, value in record.fields.items() if value is not None}
+        id = None
+        try:
+            id = _checked_id(fields.pop("id", f"{number:06}"))
+            if record.problem:
+                raise MotetError(record.problem)
+            text, options = self.request(fields)
+            extension = f".{options.response_format}"
+            file = id if id.lower().endswith(extension) else id + extension
+            return Row(record.line, id, None, file, self._fingerprint(text, options), fields)
+        except MotetError as error:
+            return Row(record.line, id, record.problem or str(error))
+
+    def request(self, fields: dict[str, Any]) -> tuple[str, Options]:
+        """Return a row's text and its options, with the defaults and the clip filled in."""
+        fields = {name: value for name, value in fields.items() if name not in _DELIVERY_FIELDS}
+        text = _checked_text(fields.pop("input", None))
+        defaults = self._defaults
+        if _VOICE_FIELDS & fields.keys():  # A default clip would outrank the row's own voice.
+            dropped = {*_VOICE_FIELDS, "ref_text"}
+            defaults = {name: value for name, value in defaults.items() if name not in dropped}
+        clip = fields.get("ref_audio")
+        if isinstance(clip, str) and len(clip) <= _LONGEST_PATH and not clip.startswith("data:"):
+            if not clip.isprintable():
+                raise invalid("ref_audio", "it should be a file's path or a data URI")
+            fields["ref_audio"] = self._clip_uri(self._base / clip)
+        return text, parse_options(defaults | fields)
+
+    def _fingerprint(self, text: str, options: Options) -> str:
+        fields = options.model_dump(exclude_unset=True)
+        clip = fields.pop("ref_audio", None)
+        stored = None if clip else self._voices.find(options.voice)
+        voice = stored and stored.model_dump(exclude={"created_at"}, exclude_defaults=True)
+        facts = [text, fields, clip and _digest(clip), voice, self._model]
+        return _digest(json.dumps(facts, sort_keys=True))
+
+
+def _checked_id(id: object) -> str:
+    if isinstance(id, bool) or not isinstance(id, str | int):
+        raise invalid("id", "it should be a string or a whole number")
+    name = str(id)
+    if not name.isprintable() or not name.strip() or name[0] == "." or {"/", "\\"} & set(name):
+        rule = "it cannot be blank, begin with a dot, or have a slash or a control character"
+        raise invalid("id", f"{name[:60]!r} names a file in the folder, so {rule}")
+    if len(name.encode()) > _LONGEST_ID:
+        raise invalid("id", f"it is longer than {_LONGEST_ID} bytes")
+    return name
+
+
+def _checked_text(text: object) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise MotetError("It has no text to speak. Give it a string in 'input'.")
+    if len(text) > MAX_INPUT:
+        raise MotetError(
+            f"Its text has {len(text):,} characters, and the limit is {MAX_INPUT:,}. "
+            "Divide it into rows, or use `motet say --file`."
+        )
+    return text
+
+
+def _read_clip(path: Path) -> str | None:
+    return parse_options({"ref_audio": path}).ref_audio
+
+
+def _identity(checkpoint: str | None) -> str | None:
+    """A folder is the same checkpoint however its path is written."""
+    is_folder = checkpoint and checkpoint != "demo" and Path(checkpoint).is_dir()
+    return str(Path(checkpoint).resolve()) if checkpoint and is_folder else checkpoint
+
+
+@functools.lru_cache(maxsize=64)  # Many rows may share one large clip.
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
