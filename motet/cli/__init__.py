@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from motet.cli import voices
+from motet.cli.batch import batch
 from motet.cli.bench import bench, bench_checkpoint, bench_suite
 from motet.cli.check import check
 from motet.cli.models import models
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(say)
+app.command()(batch)
 app.add_typer(voices.app, name="voices")
 app.command()(models)
 app.command()(check)
