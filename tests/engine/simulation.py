@@ -73,6 +73,8 @@ class Runner:
         world = self.world
         if world.checked:
             self._fill_and_check_cache(batch)
+        world.file_rows += sum(not stream.job.paced for stream, _ in batch.decode)
+        world.file_rows += sum(end - start for s, start, end in batch.prefill if not s.job.paced)
         delay = world.machine.spec.delay_steps
         rows = [[s.id * 1000 + n, n, n >= delay, 0, 0] for s, n in batch.decode] or [[0] * 5]
         seconds = world.machine.step(batch.rows)
@@ -160,6 +162,7 @@ class World:
         self.frames, self.underruns = Counter(), Counter()
         self.step_rows = []
         """The size of each step, as `Stats` has reported it so far."""
+        self.file_rows = 0
         self.on_event = {}
         """A callback for each job whose client wants to see its events."""
 

@@ -154,12 +154,12 @@ def test_files_keep_their_minimum_share_in_a_flood_of_listeners(slots):
         crowd.arrive(20, seconds, lambda: crowd.add(Listener, [sentence(rng)]), rng)
 
     flood(3)
-    file = crowd.add(File, [8] * 40)
+    crowd.add(File, [8] * 40)
     flood(4)
-    before, all_before = file.seconds, sum(client.seconds for client in crowd.everyone)
-    flood(15)
-    made = sum(client.seconds for client in crowd.everyone) - all_before
-    assert 0.8 * POLICY.file_share < (file.seconds - before) / made < 0.25
+    crowd.world.step_rows, crowd.world.file_rows = [], 0
+    flood(10)
+    share = crowd.world.file_rows / sum(crowd.world.step_rows)
+    assert 0.9 * POLICY.file_share < share < 2 * POLICY.file_share
     assert crowd.gaps == []
 
 
