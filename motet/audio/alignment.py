@@ -145,7 +145,7 @@ def _speech_frames(sounding: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def _running_sum(values: NDArray[np.generic]) -> Floats:
-    sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1), np.float32)
+    sums: Floats = np.zeros((*values.shape[:-1], values.shape[-1] + 1), np.float32)
     np.cumsum(values, -1, out=sums[..., 1:])
     return sums
 
@@ -234,7 +234,8 @@ class _Search:
         scores = np.full(len(pause), -np.inf, np.float32)
         scores[: len(step.scores)] = step.scores
         paused = np.maximum.accumulate(scores - pause) + (pause - step.pause_cost)
-        return np.maximum(scores, paused, out=scores)
+        np.maximum(scores, paused, out=scores)
+        return scores
 
     def _last_reached(self, steps: list[_Step]) -> tuple[int, int | None]:
         """Return the word in which the audio stops, and how many of its sounds were spoken.

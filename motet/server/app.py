@@ -8,6 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from motet.errors import RequestError
 from motet.server import operations, page
 from motet.server.access import Access
+from motet.server.cartesia.protocol import CARTESIA
+from motet.server.elevenlabs.protocol import ELEVENLABS
 from motet.server.gate import Gate
 from motet.server.metrics import VERSION
 from motet.server.openai.protocol import OPENAI
@@ -16,7 +18,8 @@ from motet.server.protocol import Protocols
 from motet.server.state import ServerState
 from motet.server.stream.protocol import STREAM
 
-PROTOCOLS = Protocols(OPENAI, STREAM)
+PROTOCOLS = Protocols(ELEVENLABS, OPENAI, STREAM, CARTESIA)
+"""ElevenLabs comes before OpenAI, because it claims `/v1/models` for its own clients."""
 
 
 def create_app(server: ServerState, access: Access) -> ASGIApp:

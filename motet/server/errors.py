@@ -32,7 +32,7 @@ _CODES = {
 }
 STATUS = {code: status for status, codes in _CODES.items() for code in codes}
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _MEANINGS = {
     400: "A field is wrong. `param` names it.",
     401: "The server has an API key, and the request lacks it.",
@@ -71,7 +71,7 @@ def describe(error: RequestError) -> Error:
 def error_response(error: RequestError, status: int | None = None) -> Response:
     status = status or STATUS[error.code]
     body = ErrorBody(error=describe(error)).model_dump_json()
-    return Response(body, status, _HEADERS.get(status), "application/json")
+    return Response(body, status, HEADERS.get(status), "application/json")
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -11,6 +11,7 @@ from motet.errors import RequestError
 from motet.server.metrics import Metrics, Transport, render
 from motet.server.request_metrics import RequestMetrics
 from motet.speech.service import SpeechService
+from motet.voices.catalog import Voices
 
 Status: TypeAlias = Literal["ready", "loading", "draining", "failed"]
 
@@ -73,3 +74,9 @@ class ServerState:
 def server_of(connection: HTTPConnection) -> ServerState:
     server: ServerState = connection.app.state.server
     return server
+
+
+def voices_of(connection: HTTPConnection) -> Voices:
+    server = server_of(connection)
+    server.check_open()
+    return server.speech.voices

@@ -11,8 +11,7 @@ from motet.errors import RequestError, explain
 from motet.server.bodies import read_form
 from motet.server.errors import documented, error_response
 from motet.server.openai.ignored import ignored_fields_header
-from motet.server.state import server_of
-from motet.voices.catalog import Voices
+from motet.server.state import voices_of
 
 
 class VoiceForm(BaseModel):
@@ -94,7 +93,7 @@ router = APIRouter(
 @router.get("")
 async def list_voices(request: Request) -> VoiceList:
     """List the voices that the model can use, by id. Without the key, only presets are listed."""
-    voices = await _voices(request).list(stored=request.state.trusted)
+    voices = await voices_of(request).list(stored=request.state.trusted)
     return VoiceList(voices=[Voice.model_validate(voice.describe()) for voice in voices])
 
 
@@ -110,7 +109,7 @@ async def list_voices(request: Request) -> VoiceList:
 )
 async def create_voice(request: Request, response: Response) -> Voice:
     """Store a clip, a description or an alias. Storing the very same voice again is harmless."""
-    voices = _voices(request)
+    voices = voices_of(request)
     try:
         form = VoiceForm.model_validate(await read_form(request))
     except ValidationError as error:
@@ -124,16 +123,10 @@ async def create_voice(request: Request, response: Response) -> Voice:
 @router.get("/{id}", responses=documented(404))
 async def get_voice(id: str, request: Request) -> Voice:
     """Describe one voice. Its clip is never returned."""
-    return Voice.model_validate((await _voices(request).get(id)).describe())
+    return Voice.model_validate((await voices_of(request).get(id)).describe())
 
 
 @router.delete("/{id}", responses=documented(404, 409))
 async def delete_voice(id: str, request: Request) -> Deleted:
     """Delete a stored voice. Requests that have begun keep it."""
-    return Deleted(id=await _voices(request).delete(id))
-
-
-def _voices(request: Request) -> Voices:
-    server = server_of(request)
-    server.check_open()
-    return server.speech.voices
+    return Deleted(id=await voices_of(request).delete(id))
