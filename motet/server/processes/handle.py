@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import socket
 from collections import deque
@@ -19,8 +18,6 @@ STUCK_SECONDS = 60.0
 """A worker that leaves a question unanswered for this long is ended, and replaced."""
 NICENESS = 5
 """A late worker delays its own listeners, but a late engine delays everyone's."""
-
-logger = logging.getLogger("motet")
 
 
 class Stage(IntEnum):
@@ -45,7 +42,7 @@ class WorkerHandle:
         self.stage = Stage.STARTING
         self.notice: str | None = None
         self.failure: str | None = None
-        """Why it cannot serve the checkpoint."""
+        """Why the supervisor ended it: it could not read the checkpoint, or it was stuck."""
         self.has_engine = False
         self.wants_engine = False
         self.drained = False
@@ -132,7 +129,7 @@ class WorkerHandle:
                 self._silent_seconds += 1
             elif self.stage > Stage.STARTING:
                 self.refresh_snapshot()
-        logger.error("Worker %d has not answered for %.0f s.", self.pid, STUCK_SECONDS)
+        self.failure = f"Worker {self.pid} has not answered for {STUCK_SECONDS:.0f} s."
         self.kill()
 
     def _receive(self, message: m.ToSupervisor) -> None:
@@ -152,6 +149,7 @@ class WorkerHandle:
                 self.stage, self.notice = Stage.PREPARED, message.notice
             case Fatal():
                 self.failure = message.message
+                self.kill()
             case m.EngineReleased():
                 self.has_engine = False
             case m.EngineWanted():

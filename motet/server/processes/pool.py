@@ -1,6 +1,7 @@
 """The set of workers: it starts them, replaces those that die, and adds up their metrics."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from motet.server.options import ServerOptions
 from motet.server.processes import messages as m
 from motet.server.processes.handle import Stage, WorkerHandle
 
-RESTART_SECONDS = 1.0
+RESTART_SECONDS = 5.0
 """The wait before another try, when a replacement has died before it could serve."""
 SNAPSHOT_SECONDS = 3.0
 """How long `/metrics` waits for a worker. After that, the worker's last snapshot is used."""
@@ -66,15 +67,11 @@ class WorkerPool:
 
     async def wait_prepared(self) -> None:
         """Wait until all workers have read the checkpoint. Raises `StartupError`."""
-
-        def failure() -> str | None:
-            return self._failure or next((w.failure for w in self if w.failure), None)
-
         await self.wait_until(
-            lambda: failure() or sum(w.stage == Stage.PREPARED for w in self) == self.size
+            lambda: self._failure or sum(w.stage == Stage.PREPARED for w in self) == self.size
         )
-        if reason := failure():
-            raise StartupError(reason)
+        if self._failure:
+            raise StartupError(self._failure)
         self.serving = True
         if self.size > 1:
             for worker in self:
@@ -93,13 +90,15 @@ class WorkerPool:
         self._draining = True
         self.broadcast(m.Exit(seconds))
         for worker in self:
-            if not seconds or worker.stage < Stage.SERVING:
+            if worker.stage < Stage.SERVING:
                 worker.kill()
-        if self._keepers:
-            await asyncio.wait(self._keepers, timeout=seconds + 1)
-            for worker in self:
-                worker.kill()
-            await asyncio.wait(self._keepers)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.wait_until(lambda: not self._workers), seconds + 1)
+        for worker in self:
+            worker.kill()
+        await self.wait_until(lambda: not self._workers)
+        for keeper in self._keepers:
+            keeper.cancel()
 
     async def answer_scrapes(self) -> None:
         """Answer `/metrics` for ever. Requests that come together share one round of snapshots."""
@@ -121,7 +120,8 @@ class WorkerPool:
             except OSError as error:  # no memory or no process ids, perhaps only for now
                 event, served = f"A worker could not be started: {error}.", False
             else:
-                event = f"Worker {worker.pid} ended {await worker.wait()}."
+                how = await worker.wait()
+                event = worker.failure or f"Worker {worker.pid} ended {how}."
                 served = worker.stage == Stage.SERVING
                 self._bury(worker)
             if not self.serving:
@@ -129,7 +129,7 @@ class WorkerPool:
                 self._notify()
                 return
             if not self._draining:
-                logger.error("%s Starting another.", event)
+                logger.error("%s Starting another worker.", event)
                 self._metrics.worker_restarts.inc()
                 await asyncio.sleep(0 if served else RESTART_SECONDS)
 
