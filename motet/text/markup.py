@@ -23,6 +23,7 @@ PARAGRAPH_PAUSE, RULE_PAUSE = 0.5, 1.0  # seconds, added to the model's own paus
 
 _LONGEST_ADDRESS = 2_000  # characters, for a link or a tag
 _LONGEST_REASONING = 10_000  # characters, for a block that does not open the text
+_MOST_LANDMARKS = 16  # so that a text of nothing but marks is not read 200 times over
 
 _SPECIAL = re.compile("[\n*_~`\\[\\]<&|\\\\!#•⁃\u2139-\u2bff\U0001f000-\U0001faff]")
 _EMOJI = regex.compile(
@@ -367,9 +368,13 @@ class MarkupReader(Rewriter):
     def _landmarks(self, start: int) -> Iterator[re.Match[str]]:
         """Look ahead at the marks from `start` on. The end of the sentence is the last of them."""
         text, limit = self._text, start + LOOKAHEAD
-        for landmark in _LANDMARK.finditer(text, start, limit):
+        for count, landmark in enumerate(_LANDMARK.finditer(text, start, limit), 1):
+            if landmark[0][0] in "*_~":
+                self._peek(landmark.end())  # The run of marks may go on.
             yield landmark
             found, end = landmark[0], landmark.end()
+            if count == _MOST_LANDMARKS:
+                return
             if found in "\n\0" or (found in "。！？" and self._peek(end) not in "*_~]<"):
                 return
             is_stop = found in ".!?" and self._peek(end) == " "
@@ -389,6 +394,8 @@ class MarkupReader(Rewriter):
         depth = 0
         for landmark in self._landmarks(start):
             depth += {"[": 1, "]": -1}.get(landmark[0], 0)
+            if depth > 2:  # A label holds at most an image.
+                return False
             if depth == 0:
                 target = self._match(_LINK_TARGET, landmark.start(), _LONGEST_ADDRESS)
                 if target is None or (is_index and "://" not in target[0]):  # as in calls[0](x)

@@ -19,6 +19,7 @@ ORDINALS_WITH_A_STOP = frozenset(
     {"czech", "danish", "finnish", "german", "hungarian", "norwegian", "polish", "turkish"}
 )
 
+_ORDINAL_CONTEXT = 80  # characters before a number that may show its language
 _WIDE_STOPS = "。！？｡︒﹖﹗"
 _WIDE_POINTS = "．﹒"
 """These are also decimal points."""
@@ -30,7 +31,7 @@ _EMOJI = regex.compile(r"(?![©®™])\p{Extended_Pictographic}")
 _NEXT_WORD = regex.compile(r"[^\S\n]*+(?:[—–][^\S\n]*+)?(?P<word>[\p{L}\p{M}]*+)")
 _FRENCH_CLOSER = regex.compile(r"[^\S\n]*+(»?)")
 _SPACED_ELLIPSIS = regex.compile(r"(?r)(?<!\.)(?<!\. )\.(?: \.){2}")
-_LIST_START = regex.compile(r"\s*(?:[^\n]*: (?=1))?(\d{1,2})\. ")
+_LIST_START = regex.compile(r"\s*(?:[^\n:]{0,80}+: (?=1))?(\d{1,2})\. ")
 _NAMES_WITH_A_MARK = frozenset({"Yahoo!", "Jeopardy!", "Wham!"})
 
 # Words that are written with a capital only at the start of a sentence.
@@ -138,8 +139,8 @@ class SentenceEnds:
         return not (word.isdigit() and len(word) <= 3 and self._is_ordinal(stop, int(word)))
 
     def _is_ordinal(self, stop: int, number: int) -> bool:
-        sentence = self._text[:stop]
-        if (first := _LIST_START.match(sentence)) and int(first[1]) + 1 == number:
+        sentence = self._text[max(0, stop - _ORDINAL_CONTEXT) : stop]
+        if (first := _LIST_START.match(self._text, 0, stop)) and int(first[1]) + 1 == number:
             return self._whole_next_word(stop + 1) != ""  # 1. Mix 2. Bake
         if not sentence[-len(str(number)) - 1 :][:1].isspace():
             return False  # the end of a price, a time or a range
