@@ -53,6 +53,11 @@ class SilenceGate:
         self._sound_end = 0
         self._held = b""  # ends at `position`
 
+    @property
+    def sounded(self) -> int:
+        """The length from the end of the trimmed lead-in to the end of the last sound."""
+        return max(0, self._sound_end - self.trimmed)
+
     def push(self, pcm: bytes) -> bytes:
         """Take the next chunk, and return what may be sent now."""
         end = self.position + len(pcm)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from motet.engine.settings import Settings
-from motet.errors import MotetError
+from motet.errors import MotetError, RequestError
 from motet.voices import folder
 
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
@@ -46,6 +47,26 @@ VoicesDir = Annotated[
     Path, typer.Option(envvar="MOTET_VOICES_DIR", help="The folder of stored voices.")
 ]
 DEFAULT_VOICES_DIR = folder.DEFAULT_PATH
+Pronunciations = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="MOTET_PRONUNCIATIONS",
+        metavar="FILE",
+        help='A JSON object of words and how to say them, such as {"nginx": "engine x"}.',
+    ),
+]
+
+
+def read_pronunciations(path: Path | None) -> dict[str, str] | None:
+    if path is None:
+        return None
+    from motet.library import files
+    from motet.speech.request import Options
+
+    try:
+        return Options.parse({"pronunciations": json.loads(files.read_bytes(path))}).pronunciations
+    except (ValueError, RequestError) as error:
+        raise MotetError(f"{path} is not a JSON object of pronunciations. {error}") from None
 
 
 def _speech_fields(
@@ -67,6 +88,10 @@ def _speech_fields(
     ] = None,
     bit_rate: Annotated[int | None, typer.Option(help="In bit/s, for MP3, Opus and AAC.")] = None,
     sample_rate: Annotated[int | None, typer.Option(help="In Hz.", show_default="24000")] = None,
+    text_format: Annotated[
+        str | None, typer.Option(help="'plain' reads no markup.", show_default="markdown")
+    ] = None,
+    pronunciations: Pronunciations = None,
 ) -> dict[str, Any]:
     """Turn the flags that say how a text is spoken into request fields. None means not given."""
     if transcript and not clip:
@@ -83,6 +108,8 @@ def _speech_fields(
         "volume": volume,
         "bit_rate": bit_rate,
         "sample_rate": sample_rate,
+        "text_format": text_format,
+        "pronunciations": read_pronunciations(pronunciations),
     }
 
 

@@ -37,6 +37,9 @@ def say(
     subtitles: Annotated[
         Path | None, typer.Option(help="Also write subtitles, to this .srt or .vtt file.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the segments as JSON, and load no model.")
+    ] = False,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
     fields: dict[str, Any],
     settings: Settings,
@@ -50,6 +53,9 @@ def say(
     from motet.library.blocking import Synthesizer
     from motet.library.subtitles import format_of, render
 
+    if dry_run:
+        _print_preview(_read(text, file, encoding), fields, voices_dir, settings)
+        return
     piped = output == _STANDARD
     if piped and sys.stdout.isatty():
         raise MotetError("Audio would be written to the terminal. Name a file with --output.")
@@ -87,11 +93,23 @@ def say(
             subtitle_file.write(render(report.words or [], subtitle_format).encode())
     if report.ignored:
         typer.echo("This model has no use for --transcript.", err=True)
-    if report.finish_reason != "stop":
+    for sentence in report.lost_text:
+        typer.echo(f"The model left out words of {sentence!r}. Try another --seed.", err=True)
+    if report.finish_reason != "stop" and not report.lost_text:
         why = "did not stop" if report.finish_reason == "guard" else "ran out of context"
         typer.echo(f"Part of the speech {why}, and was cut. Another --seed may do.", err=True)
     place = "standard output" if piped else output
     typer.echo(f"Wrote {report.seconds:,.1f} s to {place} (seed {report.seed}).", err=True)
+
+
+def _print_preview(text: str, fields: dict[str, Any], voices_dir: Path, settings: Settings) -> None:
+    import asyncio
+
+    from motet.library.asynchronous import AsyncSynthesizer
+
+    synthesizer = AsyncSynthesizer(voices_dir=voices_dir, **dataclasses.asdict(settings))
+    preview = asyncio.run(synthesizer.preview(text, **fields))
+    typer.echo(preview.model_dump_json(indent=2, exclude_none=True).encode())
 
 
 def _read(text: str | None, file: Path | None, encoding: str) -> str:

@@ -6,7 +6,13 @@ from typing import Annotated
 
 import typer
 
-from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, engine_flags
+from motet.cli.options import (
+    DEFAULT_VOICES_DIR,
+    Pronunciations,
+    VoicesDir,
+    engine_flags,
+    read_pronunciations,
+)
 from motet.engine.settings import Settings
 
 
@@ -34,6 +40,7 @@ def serve(
         ),
     ] = None,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
+    pronunciations: Pronunciations = None,
     workers: Annotated[
         int | None,
         typer.Option(
@@ -64,4 +71,5 @@ def serve(
     if api_key is None:
         api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty one, which is a mistake
     access = Access.from_options(host, api_key, allow_origin or [])
-    run(ServerOptions(settings, host, port, access, voices_dir, workers, idle_unload))
+    entries = read_pronunciations(pronunciations) or {}
+    run(ServerOptions(settings, host, port, access, voices_dir, workers, idle_unload, entries))

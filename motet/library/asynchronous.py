@@ -5,6 +5,7 @@ import base64
 import os
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -14,8 +15,10 @@ from motet.engine.messages import Ready
 from motet.engine.settings import DEFAULT_MODEL, Settings
 from motet.errors import MotetError, RequestError, invalid
 from motet.library import files
+from motet.models import registry
 from motet.speech.events import Audio, FinishReason, SegmentEnd, Words, WordTime
 from motet.speech.output import Output, Packaging
+from motet.speech.preview import Preview, preview
 from motet.speech.request import Options
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
@@ -34,6 +37,8 @@ class Report:
     finish_reason: FinishReason
     ignored: tuple[str, ...]
     """Options that this model had no use for."""
+    lost_text: tuple[str, ...]
+    """The sentences of which the model left words out. `finish_reason` is then `guard`."""
     words: list[WordTime] | None = field(repr=False)
     """When each word is spoken. It is None unless `word_timestamps=True` was given."""
 
@@ -88,6 +93,17 @@ class AsyncSynthesizer:
 
     async def voices(self) -> list[str]:
         return [voice.id for voice in await self._ready().voices.list()]
+
+    async def preview(self, text: str, **options: Any) -> Preview:
+        """Return the segments that `say` would speak. This works without `start`."""
+        engine = self._engine
+        if engine.state != "ready":
+            find = partial(
+                registry.find_without_weights, engine.settings.model, engine.settings.codec
+            )
+            await engine.prepare(await asyncio.to_thread(find))
+        resolved = await self._speech.resolve(parse_options(options), for_preview=True)
+        return await preview(resolved, text)
 
     async def say(self, text: str, **options: Any) -> Speech:
         """Return all of the speech at once."""
@@ -151,8 +167,8 @@ class AsyncSynthesizer:
 
     async def _open(self, text: str, options: Options, packaging: Packaging, paced: bool) -> Output:
         speech = self._ready()
-        if not isinstance(text, str) or not text or text.isspace():
-            raise invalid("text", "it should be a string that is not blank")
+        if not isinstance(text, str) or not text:
+            raise invalid("text", "it should be a string that is not empty")
         resolved = await speech.resolve(options)
         at_once = max(1, min(_MOST_AT_ONCE, self._engine.info.max_streams // 2))
         return speech.output(speech.speak(resolved, text, paced=paced, at_once=at_once), packaging)
@@ -166,6 +182,7 @@ def _report(output: Output, words: list[WordTime]) -> Report:
         utterance.seed,
         utterance.finish_reason,
         utterance.resolved.ignored,
+        tuple(utterance.lost_text),
         words if utterance.resolved.options.word_timestamps else None,
     )
 

@@ -48,6 +48,11 @@ def find(model: str, codec: str | None = None, name: str | None = None) -> Sourc
     return _locate(model, codec, name or hub.name_of(model), hub.CHECKPOINT_FILES)
 
 
+def find_without_weights(model: str, codec: str | None = None) -> Source:
+    """Locate what a prompter needs of a checkpoint. No weights are downloaded."""
+    return _locate(model, codec, hub.name_of(model), ("*.json", "*.txt"))
+
+
 def _locate(model: str, codec: str | None, name: str, patterns: Sequence[str]) -> Source:
     folder = hub.locate(model, patterns, _is_complete)
     if not (folder / "config.json").is_file():

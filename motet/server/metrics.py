@@ -13,6 +13,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
 from motet.engine.messages import Ready, Stats
+from motet.speech.events import GuardReason
 
 Transport: TypeAlias = str
 """The label that a protocol gives to its requests, such as `http`."""
@@ -66,8 +67,10 @@ class Metrics(_Registry):
         self.audio_seconds = self._counter("audio_seconds", "Audio made for clients.")
         self.input_characters = self._counter("input_characters", "Text accepted.")
         self.underruns = self._counter("underruns", "Streams that fell behind their playback.")
-        stops = self._counter("guard_stops", "Generations that a guard ended.", "reason")
-        self.guard_stops = {reason: stops.labels(reason) for reason in ("silence", "overrun")}
+        stops = self._counter(
+            "guard_stops", "Generations that a guard ended, or found to have ended early.", "reason"
+        )
+        self.guard_stops = {reason: stops.labels(reason) for reason in get_args(GuardReason)}
         lookups = self._counter("voice_cache", "Look-ups of an encoded clip.", "result")
         self.voice_cache = {result: lookups.labels(result) for result in ("hit", "miss")}
 

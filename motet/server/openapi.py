@@ -14,6 +14,8 @@ class DescribedApp(FastAPI):
         for path in schema["paths"].values():
             for operation in path.values():
                 operation["responses"].pop("422", None)  # never sent
+                for body in operation.get("requestBody", {}).get("content", {}).values():
+                    schema["components"]["schemas"] |= body["schema"].pop("$defs", {})
                 if "401" in operation["responses"]:
                     operation["security"] = [{"key": []}, {}]  # a server may have none
         return schema

@@ -1,6 +1,6 @@
 """What an operator can set about the server. The engine's part is in `motet.engine.settings`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from motet.engine.settings import Settings
@@ -20,3 +20,5 @@ class ServerOptions:
     """None chooses a number from the cores and the device."""
     idle_unload: float | None = None
     """Seconds without work after which the engine exits until it is needed. None is never."""
+    pronunciations: dict[str, str] = field(default_factory=dict)
+    """These apply to every request."""

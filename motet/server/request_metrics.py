@@ -85,9 +85,10 @@ class RequestMetrics:
             self._characters = utterance.characters
         self._count_outcome(outcome, seconds)
         first_audio = self._first_audio_seconds
+        guards = self._output.utterance.guard_stops if self._output else []
         logger.info(
             "id=%s transport=%s voice=%s characters=%d first_audio_ms=%s audio_seconds=%.2f"
-            " outcome=%s%s%s",
+            " outcome=%s%s%s%s",
             self._id,
             self._transport,
             json.dumps(voice, ensure_ascii=False) if " " in voice else voice,
@@ -96,6 +97,7 @@ class RequestMetrics:
             seconds,
             outcome,
             f" code={code}" if code else "",
+            f" guards={','.join(sorted(set(guards)))}" if guards else "",
             " underrun=true" if self._underran else "",
         )
         self._on_end(self)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from motet.text.segment import Segment
 
 FinishReason: TypeAlias = Literal["stop", "length", "guard"]
-GuardReason: TypeAlias = Literal["silence", "overrun"]
+GuardReason: TypeAlias = Literal["silence", "overrun", "early_stop"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +83,11 @@ class Usage:
     """The positions of all prompts."""
     output_tokens: int
     """The autoregressive steps."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens
+        )
 
     def as_dict(self) -> dict[str, int]:
         spent, made = self.input_tokens, self.output_tokens

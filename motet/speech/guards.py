@@ -1,72 +1,96 @@
-"""Runs one segment through the engine, and stops or retries a generation that goes wrong."""
+"""Runs one segment through the engine, and recovers when its generation goes wrong."""
 
 import asyncio
-import re
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from motet.audio.silence import SilenceGate
 from motet.engine.client import Engine
 from motet.engine.messages import Job
 from motet.errors import RequestError
-from motet.models.prompt import Ids
-from motet.speech.events import FinishReason, GuardReason
+from motet.models.prompt import Ids, Script
+from motet.speech import early_stop
+from motet.speech.attempt import Attempt
+from motet.speech.events import FinishReason, GuardReason, Usage
 from motet.speech.resolved import ResolvedRequest
 from motet.speech.seeds import retry_seed
+from motet.text.abbreviations import ends_in_abbreviation
 from motet.text.segment import Segment, join
 from motet.text.splitter import weight
 
-ALLOWANCE_SECONDS, SECONDS_PER_TOKEN = 6.0, 1.0
-"""How long a segment may last. This is about twice what slow, expressive speech needs."""
-DURATION_SLACK = 1.5
-"""A segment may also last this many times the duration that the request asked for."""
 CHARACTERS_PER_SECOND = 15
 """The pace of ordinary speech."""
 
-_LETTER_OR_DIGIT = re.compile(r"[^\W_]")
+_SEVERITY = ("stop", "length", "guard")
+
+
+def worst(first: FinishReason, second: FinishReason) -> FinishReason:
+    return max(first, second, key=_SEVERITY.index)
 
 
 class GuardedSegment:
     """Making one submits its job, which may raise `RequestError`. Then read `audio`, or `cancel`.
 
-    The guards look only at the samples, so a seed gives the same audio however it was chunked.
+    If the first attempt fails, more attempts follow. Their audio is all part of this segment.
     """
 
     def __init__(
-        self, engine: Engine, resolved: ResolvedRequest, segment: Segment, job: Job
+        self, engine: Engine, resolved: ResolvedRequest, segment: Segment, script: Script, job: Job
     ) -> None:
-        self.segment = segment
-        self._fed: list[Segment] = []
-        self.text = segment.text
-        """The segment's text, and any words that have been fed since."""
+        self.resolved = resolved
         self.job = job
+        """The job of the first attempt."""
+        self.text = script.text
+        """The segment's text, and any words that have been fed since."""
+        self.has_pauses = bool(segment.pauses_within)
         self.guard_stops: list[GuardReason] = []
+        self.lost_text: list[str] = []
+        """The sentences of which words were left out."""
         self.finish_reason: FinishReason = "stop"
-        self._engine, self._resolved = engine, resolved
-        self._capabilities = resolved.capabilities
+        self._engine, self._script = engine, script
+        self._parts = [segment]
         self._bytes_per_second = 2 * resolved.capabilities.sample_rate
         self._takes_words = job.prompt.live
         self._cancelled = False
-        self._allowance_bytes: int | None = None
         self._collecting: asyncio.Task[list[bytes] | RequestError] | None = None
         self._bytes_passed = 0
-        self._starts_at: float | None = None
-        self._start(job)
+        self._bytes_before = 0
+        """How much of `_bytes_passed` came from earlier attempts."""
+        self._earlier_usage = Usage(0, 0)
+        self._to_attempt: deque[str] = deque()
+        self._attempt = self._first = Attempt(engine, resolved, script.text, job)
+        if self._takes_words and segment.pause_after:
+            self.end_feeding()
+
+    @property
+    def segment(self) -> Segment:
+        """The segment, with any words that have been fed since."""
+        return join(self._parts) if self.job.prompt.live else self._parts[0]
+
+    @property
+    def pause_after(self) -> float:
+        return self._parts[-1].pause_after
 
     @property
     def takes_words(self) -> bool:
         """Whether the generation is waiting to be fed more text."""
-        return self._takes_words and not self._generation.finished
+        return self._takes_words and not self._first.is_over
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the audio that has been read holds all of the text."""
+        return not self._cancelled and self.finish_reason == "stop"
 
     @property
     def has_sounded(self) -> bool:
-        return self._generation.received > 0
+        """Whether the engine has admitted it, and has made some audio."""
+        return self._first.generation.received > 0 or self._attempt.generation.received > 0
 
     @property
     def prebuffer(self) -> float:
         """The seconds of audio that a listener needs before playback starts."""
-        return 0.0 if self.job.prompt.live else self._generation.prebuffer
+        return 0.0 if self.job.prompt.live else self._attempt.generation.prebuffer
 
     @property
     def seconds_passed(self) -> float:
@@ -76,58 +100,64 @@ class GuardedSegment:
     @property
     def seconds_to_make(self) -> float:
         """An estimate of how much speech the engine has yet to make."""
-        if self._generation.finished or self.finish_reason == "guard":
-            return 0.0
-        made = self._generation.received / self._bytes_per_second
-        return max(0.0, weight(self.text) / CHARACTERS_PER_SECOND - made)
+        attempt = self._attempt
+        seconds = sum(map(weight, self._to_attempt)) / CHARACTERS_PER_SECOND
+        if attempt.is_over:
+            return seconds
+        made = attempt.generation.received / self._bytes_per_second
+        return seconds + max(0.0, weight(attempt.text) / CHARACTERS_PER_SECOND - made)
 
     @property
     def seconds_to_pass(self) -> float:
         """An estimate of how much audio is still to come from `audio`."""
-        waiting = self._generation.received - self._gate.trimmed - self._bytes_passed
-        return max(0, waiting) / self._bytes_per_second + self.seconds_to_make
+        made = self._bytes_before + self._attempt.generation.received - self._attempt.gate.trimmed
+        return max(0, made - self._bytes_passed) / self._bytes_per_second + self.seconds_to_make
 
     @property
-    def steps(self) -> int:
-        """The steps that its audio has taken so far."""
-        generation, capabilities = self._generation, self._capabilities
-        stopped = self.finish_reason == "guard"
-        if generation.finished and not stopped:
-            return generation.finished.steps
-        size = self._gate.position if stopped else generation.received
-        frames = -(-size // (2 * capabilities.hop))
-        return min(frames and frames + capabilities.delay_steps, self.job.max_steps)
+    def usage(self) -> Usage:
+        """What its audio has taken so far. An attempt that was thrown away does not count."""
+        attempt = self._attempt
+        return self._earlier_usage + Usage(len(attempt.job.prompt.rows), attempt.steps)
 
     @property
     def queue_seconds(self) -> float | None:
-        return self._generation.finished.queue_seconds if self._generation.finished else None
+        finished = self._first.generation.finished
+        return finished.queue_seconds if finished else None
 
     @property
     def codes(self) -> Ids | None:
-        """The frames of a generation that ended by itself."""
-        finished = self._generation.finished
-        return finished.codes if finished and self.finish_reason != "guard" else None
+        """The frames of the last attempt, if it ended by itself."""
+        finished = self._attempt.generation.finished
+        return finished.codes if finished and not self._attempt.stopped_by else None
 
-    def with_fed_words(self) -> Segment:
-        return join([self.segment, *self._fed]) if self._fed else self.segment
+    def has_room_for(self, word: str) -> bool:
+        """Whether a generation that is fed word by word should go on. It best ends at a stop."""
+        size, text = self.resolved.text_rules.size or 0, self.text
+        at_stop = text[-1] in ".!?。！？" and not ends_in_abbreviation(text, len(text))
+        return weight(text + word) <= size and not (at_stop and weight(text) > 0.75 * size)
 
-    def feed(self, word: Segment | None) -> None:
-        """Give the generation its next word. None tells it that the text has ended."""
-        text, final = word.text if word else "", word is None
-        self._generation.feed(self._engine.prompter.more(text, final), final)
-        self._fed += [word] if word else []
-        self.text += text
-        self._takes_words, self._allowance_bytes = not final, None
+    def feed(self, word: Segment) -> None:
+        """A pause after the word ends the generation."""
+        self._parts.append(word)
+        self.text += word.text
+        self.has_pauses |= bool(word.pauses_within)
+        if word.text:
+            self._first.feed(word.text, final=False)
+        if word.pause_after:
+            self.end_feeding()
+
+    def end_feeding(self) -> None:
+        self._takes_words = False
+        self._first.feed("", final=True)
 
     def retime(self, starts_at: float) -> None:
-        """Tell the engine when the first sample that passes the guards is played."""
-        self._starts_at = starts_at
-        trimmed_seconds = self._gate.trimmed / self._bytes_per_second / self.job.speed
-        self._generation.retime(starts_at - trimmed_seconds)
+        """Tell the engine when the segment's first sample is played."""
+        earlier_seconds = self._bytes_before / self._bytes_per_second / self.job.speed
+        self._attempt.retime(starts_at + earlier_seconds)
 
     def cancel(self) -> None:
         self._cancelled, self._takes_words = True, False
-        self._generation.cancel()
+        self._attempt.generation.cancel()
 
     def collect(self, on_first_sound: Callable[[], None]) -> None:
         """Take in all the audio now, so that the engine never waits for this segment's turn."""
@@ -153,74 +183,86 @@ class GuardedSegment:
     async def _attempts(
         self, on_first_sound: Callable[[], None] | None = None
     ) -> AsyncIterator[bytes]:
-        """Yield the audio. If an attempt fails before any of it has left, try once more.
-
-        Nobody listens to a file as it is made, so all its audio is held until the attempt is over.
-        """
-        for may_retry in (not (self._resolved.options.raw or self.job.prompt.live), False):
-            held: list[bytes] = []
-            async for made in self._generation:
-                if on_first_sound and len(made) == self._generation.received:
+        """Yield the audio. Nobody listens to a file as it is made, so its attempts are held."""
+        while True:
+            attempt, held = self._attempt, list[bytes]()
+            async for made in attempt.generation:
+                if on_first_sound and len(made) == attempt.generation.received:
                     on_first_sound()
-                if pcm := self._guard(made):
-                    if self.job.paced:
+                if pcm := attempt.guard(made):
+                    if self.job.paced and not self.has_pauses and not held:
                         self._bytes_passed += len(pcm)
                         yield pcm
                     else:
                         held.append(pcm)
-            if not (may_retry and self._has_failed() and not self._bytes_passed):
-                break
-            sampling = replace(self.job.sampling, seed=retry_seed(self.job.sampling.seed))
-            self._start(replace(self.job, sampling=sampling, continuation=True))
-        if self.finish_reason != "guard" and self._generation.finished:
-            self.finish_reason = self._generation.finished.reason
-        for pcm in filter(None, [*held, self._gate.finish(self.finish_reason == "guard")]):
-            self._bytes_passed += len(pcm)
-            yield pcm
+            is_kept = self._cancelled or self._judge(attempt)
+            if is_kept:
+                self.finish_reason = worst(self.finish_reason, attempt.finish_reason)
+                for pcm in filter(None, [*held, attempt.finish()]):
+                    self._bytes_passed += len(pcm)
+                    yield pcm
+            if self._cancelled or not self._to_attempt or not self._start_next(is_kept):
+                return
 
-    def _start(self, job: Job) -> None:
-        self._generation = self._engine.generate(job)
-        self.job, self._starts_at, self.finish_reason = job, job.starts_at, "stop"
-        self._gate = self._new_gate()
+    def _judge(self, attempt: Attempt) -> bool:
+        """Decide what follows an attempt that is over, and return whether its audio is kept.
 
-    def _has_failed(self) -> bool:
-        finished = self._generation.finished
-        ended_without_sound = bool(finished and finished.reason == "stop" and not self.has_sounded)
-        return not self._cancelled and (self.finish_reason == "guard" or ended_without_sound)
+        Only the first attempt is made up for, so that a text which always fails ends soon.
+        """
+        options, rules = self.resolved.options, self.resolved.text_rules
+        ended = attempt.finish_reason == "stop" and not options.raw
+        ended_early = (
+            ended
+            and not options.duration_tokens
+            and early_stop.is_too_short(attempt.speech_seconds, attempt.text, rules)
+        )
+        if attempt.stopped_by or ended_early:
+            self.guard_stops.append(attempt.stopped_by or "early_stop")
+        if attempt is not self._first:
+            self._note_lost([attempt.text] if ended_early else [])
+            return True
+        if ended_early:
+            return self._make_up_for_early_stop(attempt)
+        failed = attempt.stopped_by or (ended and not attempt.generation.received)
+        if failed and not self._bytes_passed and not self.job.prompt.live:
+            self._to_attempt.append(attempt.text)
+            return False
+        return True
 
-    def _guard(self, made: bytes) -> bytes:
-        """Return what may be sent of a chunk, and stop a generation that has gone wrong."""
-        if self._resolved.options.raw:
-            return made
-        gate, trimmed_before = self._gate, self._gate.trimmed
-        allowed = made[: self._allowed_end(gate.position + len(made)) - gate.position]
-        pcm = gate.push(allowed)
-        if gate.dead or len(allowed) < len(made):
-            self._generation.cancel()
-            self.guard_stops.append("silence" if gate.dead else "overrun")
-            self.finish_reason, self._takes_words = "guard", False
-        elif gate.trimmed > trimmed_before and self.job.paced:
-            # The engine counts the trimmed audio as being in the listener's hands.
-            self.retime(max(time.monotonic(), self._starts_at or 0))
-        return pcm
+    def _make_up_for_early_stop(self, attempt: Attempt) -> bool:
+        """Say again, one by one, the sentences that the listener has not heard."""
+        rules = self.resolved.text_rules
+        seconds = attempt.speech_seconds if self._bytes_passed else 0.0
+        sentences = early_stop.sentences(attempt.text, rules)
+        reached = early_stop.count_reached(seconds, sentences, rules)
+        if early_stop.is_too_short(seconds, " ".join(sentences[:reached]), rules):
+            self._note_lost(sentences[:reached])
+        rest = sentences[reached:]
+        # Where each generation is a new speaker, one more speaker is better than several.
+        has_voice = self._script.clip or self._script.voice
+        self._to_attempt += rest if has_voice or not rest else [" ".join(rest)]
+        return self._bytes_passed > 0
 
-    def _new_gate(self) -> SilenceGate:
-        """The lead-in is trimmed, unless a model's own tag asks for a pause there."""
-        prompter, capabilities, text = self._engine.prompter, self._capabilities, self.text
-        pauses, trim = prompter.pause_seconds(text), True
-        if pauses and (tags := capabilities.tags):
-            first_word = _LETTER_OR_DIGIT.search(tags.sub(lambda tag: " " * len(tag[0]), text))
-            trim = not prompter.pause_seconds(text[: first_word.start() if first_word else None])
-        return SilenceGate(capabilities.sample_rate, capabilities.hop, pauses, trim)
+    def _note_lost(self, sentences: list[str]) -> None:
+        if sentences:
+            self.lost_text += sentences
+            self.finish_reason = "guard"
 
-    def _allowed_end(self, end: int) -> int:
-        """Return `end`, or the earlier byte at which the segment has run on for too long."""
-        if end <= ALLOWANCE_SECONDS * self._bytes_per_second:
-            return end  # most segments are over before their tokens need counting
-        if self._allowance_bytes is None:
-            prompter, capabilities = self._engine.prompter, self._capabilities
-            seconds = ALLOWANCE_SECONDS + SECONDS_PER_TOKEN * prompter.count_tokens(self.text)
-            frames = (seconds + prompter.pause_seconds(self.text)) / capabilities.frame_seconds
-            frames = max(frames, DURATION_SLACK * (self._resolved.options.duration_tokens or 0))
-            self._allowance_bytes = 2 * capabilities.hop * round(frames)
-        return min(end, self._allowance_bytes)
+    def _start_next(self, last_is_kept: bool) -> bool:
+        """Start the next attempt, unless the request's steps are used up."""
+        last, usage = self._attempt.job, self.usage if last_is_kept else self._earlier_usage
+        if usage.output_tokens >= self.job.max_steps:
+            self.finish_reason = worst(self.finish_reason, "length")
+            return False
+        script = replace(self._script, text=self._to_attempt.popleft(), live=False)
+        job = replace(
+            last,
+            prompt=self._engine.prompter.prompt(script),
+            sampling=replace(last.sampling, seed=retry_seed(last.sampling.seed)),
+            max_steps=self.job.max_steps - usage.output_tokens,
+            starts_at=time.monotonic() if last.paced and self._bytes_passed else last.starts_at,
+            continuation=True,
+        )
+        self._earlier_usage, self._bytes_before = usage, self._bytes_passed
+        self._attempt = Attempt(self._engine, self.resolved, script.text, job)
+        return True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from motet.audio.formats import (
     SAMPLE_RATES,
@@ -14,9 +14,13 @@ from motet.audio.formats import (
     default_rate,
 )
 from motet.errors import RequestError, explain, invalid
+from motet.text.invisible import mark_lost_halves
+from motet.text.pronunciations import MAX_PRONUNCIATIONS, MAX_SPOKEN, MAX_WRITTEN
+from motet.text.tags import LONGEST_PAUSE
 from motet.voices.voice import MAX_NOTE
 
 MAX_INPUT = 20_000
+MAX_TURNS = 500
 
 _ALIASES = {"speaker": "voice", "instruct": "instructions", "token_count": "duration_tokens"}
 _CLIP_KEYS = ("audio_path", "audio", "ref_audio", "data")
@@ -31,7 +35,7 @@ _REFUSED = frozenset(
         "duration_seconds",
     }
 )
-_REFUSED_WHEN_TRUE = frozenset({"ignore_eos", "ssml"})
+_REFUSED_WHEN_TRUE = frozenset({"ignore_eos"})
 _LARGEST_EXACT_FLOAT = 2**53
 _AGENTS_SDK_PROMPT = "You will receive partial sentences."
 
@@ -40,6 +44,17 @@ _TopK = Annotated[int, Field(ge=-1)]
 _TopP = Annotated[float, Field(gt=0, le=1)]
 _Count = Annotated[int, Field(ge=1)]
 _Note = Annotated[str, Field(max_length=MAX_NOTE)]
+_Pronunciations = Annotated[
+    dict[
+        Annotated[str, Field(max_length=MAX_WRITTEN, pattern=r"\S")],
+        Annotated[str, Field(max_length=MAX_SPOKEN)],
+    ],
+    Field(max_length=MAX_PRONUNCIATIONS),
+]
+
+
+def _mend(text: object) -> object:
+    return mark_lost_halves(text) if isinstance(text, str) else text
 
 
 class Options(BaseModel):
@@ -69,6 +84,10 @@ class Options(BaseModel):
     """A factor on the amplitude. A limiter keeps loud peaks from clipping."""
     language: str = Field("auto", max_length=100)
     """`auto`, an English name or an ISO code."""
+    text_format: Literal["markdown", "plain"] = "markdown"
+    """`markdown` reads Markdown, SSML, pauses and emoji as markup. `plain` cleans nothing."""
+    pronunciations: _Pronunciations | None = None
+    """Whole words, and what is said in their place, such as `{"nginx": "engine x"}`."""
     ref_audio: str | None = None
     """A clip of 1 to 30 s to clone, as base64 or a `data:` URI; also a list of one `references`."""
     ref_text: _Note | None = None
@@ -104,7 +123,7 @@ class Options(BaseModel):
     word_timestamps: bool = False
     """Report when each word is spoken. Over HTTP, this needs `stream_format: "sse"`."""
     raw: bool = False
-    """Exactly one generation: no splitting, trimming, padding, retry or guard."""
+    """Exactly one generation: no cleaning, splitting, trimming, padding, retry or guard."""
 
     @classmethod
     def parse(cls, body: object) -> Self:
@@ -133,9 +152,10 @@ class Options(BaseModel):
 
     def without_bulk(self) -> Self:
         """Less the fields that may take megabytes, and that nothing reads once it is resolved."""
-        if self.ref_audio is None and not self.model_extra and len(self.model or "") <= MAX_NOTE:
+        is_bulky = self.ref_audio is not None or self.pronunciations or self.model_extra
+        if not is_bulky and len(self.model or "") <= MAX_NOTE:
             return self
-        kept = vars(self) | {"ref_audio": None, "model": None}
+        kept = vars(self) | {"ref_audio": None, "model": None, "pronunciations": None}
         return self.model_construct(**kept)
 
     def _check(self) -> None:
@@ -145,19 +165,46 @@ class Options(BaseModel):
             check_bit_rate(self.response_format, self.rate, self.bit_rate)
         if self.ref_text and self.ref_audio is None:
             raise invalid("ref_text", "it is the transcript of 'ref_audio', which is missing")
+        if self.raw and self.pronunciations:
+            raise invalid("pronunciations", "'raw' gives the model the text as it is written")
+
+
+class Turn(BaseModel):
+    """What one speaker of a dialogue says. A field that is left out is the request's."""
+
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, extra="forbid", use_attribute_docstrings=True
+    )
+
+    input: Annotated[str, Field(min_length=1, max_length=MAX_INPUT), BeforeValidator(_mend)]
+    voice: _Note | None = None
+    instructions: _Note | None = None
+    pause_after: Annotated[float, Field(ge=0, le=LONGEST_PAUSE)] | None = None
+    """Seconds of silence. The default is 0.3, and nothing after the last turn."""
 
 
 class SpeechRequest(Options):
     """A text, and how it is spoken. Unknown fields are ignored, and named in the response."""
 
-    input: str = Field(max_length=MAX_INPUT)
+    model_config = ConfigDict(
+        json_schema_extra={"oneOf": [{"required": ["input"]}, {"required": ["turns"]}]}
+    )
+
+    input: Annotated[str, Field(max_length=MAX_INPUT), BeforeValidator(_mend)] = ""
     """The text to speak."""
+    turns: Annotated[list[Turn], Field(min_length=1, max_length=MAX_TURNS)] | None = None
+    """A dialogue, which takes the place of `input`."""
     response_format: Format = "mp3"
     """The audio format. `pcm` has the lowest delay."""
     stream: bool = True
     """False answers with a whole file. That is the default for `flac` as plain bytes."""
     stream_format: Literal["audio", "sse"] = "audio"
     """Plain bytes, or server-sent events."""
+
+    @property
+    def text(self) -> str:
+        """All that is to be spoken."""
+        return "".join(turn.input for turn in self.turns) if self.turns else self.input
 
     @property
     def is_streamed(self) -> bool:
@@ -168,12 +215,25 @@ class SpeechRequest(Options):
 
     def _check(self) -> None:
         super()._check()
-        if not self.input.strip():
-            raise invalid("input", "it is blank")
+        if self.turns:
+            self._check_dialogue()
+        elif "input" not in self.model_fields_set:
+            raise RequestError("missing_parameter", "'input' is required.", "input")
+        elif not self.input:
+            raise invalid("input", "it is empty")
         if self.stream_format == "sse" and not self.stream:
             raise invalid("stream_format", "sse needs 'stream' to be true")
         if self.word_timestamps and self.stream_format != "sse":
             raise invalid("stream_format", "plain bytes cannot carry 'word_timestamps', so use sse")
+
+    def _check_dialogue(self) -> None:
+        if "input" in self.model_fields_set:
+            raise invalid("turns", "it takes the place of 'input', so give only one of them")
+        if self.raw or self.duration_tokens:
+            raise invalid("turns", "'raw' and 'duration_tokens' allow only one generation")
+        if len(self.text) > MAX_INPUT:
+            message = f"'turns' has more than {MAX_INPUT:,} characters. Send it in parts."
+            raise RequestError("input_too_long", message, "turns")
 
 
 def _respell(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -209,6 +269,8 @@ def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
             return []
         case _, float() if value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
             value = int(value)  # JSON has one type of number, and many encoders write 1 as 1.0
+        case "ssml", bool():
+            return []  # SSML is always read.
         case "response_format", "ulaw":
             return [(name, "mulaw")]
         case "references", _:

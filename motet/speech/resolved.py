@@ -1,12 +1,15 @@
 """A request's options, settled against what the loaded model can do."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from motet.errors import RequestError, invalid, unsupported
-from motet.models.prompt import Capabilities, Prompt, SamplingParams, Script
+from motet.models.prompt import Capabilities, Ids, Prompt, SamplingParams, Script
 from motet.speech.request import Options
-from motet.text.segmenter import TextRules
+from motet.speech.speaker import InventedSpeaker
+from motet.text.dialogue import DialogueSegmenter, TurnText
+from motet.text.segment import Segment
+from motet.text.segmenter import Segmenter, TextRules
 from motet.text.splitter import Granularity
 
 # Fields that not every model honours, and the value of each that asks for nothing.
@@ -39,7 +42,49 @@ class ResolvedRequest:
     sampling: tuple[SamplingParams, SamplingParams]
     text_rules: TextRules
     anchor_frames: int
-    """Where the model invents a speaker: how much of the first segment the later ones clone."""
+    """Where the model invents a speaker: how much of one segment the later ones clone."""
+    speaker: InventedSpeaker = field(default_factory=InventedSpeaker)
+    turns: tuple["ResolvedTurn", ...] = ()
+    """The turns of a dialogue. The other fields are then those of its first turn."""
+
+    @property
+    def needs_anchor(self) -> bool:
+        """Whether the model is yet to invent the speaker, whom later segments must clone."""
+        return self.anchor_frames > 0 and self.speaker.anchor(self.script.instructions) is None
+
+    def offer_anchor(self, codes: Ids | None) -> None:
+        if self.anchor_frames and codes is not None:
+            frame_seconds = self.capabilities.frame_seconds
+            self.speaker.offer(codes[: self.anchor_frames], frame_seconds, self.script.instructions)
+
+    def script_for(self, text: str, granularity: Granularity) -> Script:
+        script = self.script
+        if self.anchor_frames:
+            script = replace(script, clip=self.speaker.anchor(script.instructions))
+        if granularity == "token":  # A transcript's place in the prompt depends on the whole text.
+            text = text.lstrip()
+            script = replace(script, live=True, non_streaming_mode=False, ref_text=None)
+        return replace(script, text=text)
+
+    def ignored_with(self, granularity: Granularity) -> tuple[str, ...]:
+        """The fields that have no effect when the text is cut in this way."""
+        drops_transcript = (
+            granularity == "token" and self.script.ref_text and self.voice == "inline"
+        )
+        return (*self.ignored, "ref_text") if drops_transcript else self.ignored
+
+    def for_segment(self, segment: Segment) -> "ResolvedRequest":
+        return self.turns[segment.turn].resolved if self.turns else self
+
+    def read(self, text: str, granularity: Granularity) -> Segmenter | DialogueSegmenter:
+        """Start the text stage on a whole text, or on the turns of a dialogue."""
+        if self.turns:
+            texts = [TurnText(t.text, t.resolved.text_rules, t.pause_after) for t in self.turns]
+            return DialogueSegmenter(texts, granularity)
+        segmenter = Segmenter(self.text_rules, granularity)
+        segmenter.write(text)
+        segmenter.flush()
+        return segmenter
 
     def granularity(self, asked: Granularity | None) -> Granularity:
         """How text that arrives piece by piece is cut, if `asked` is allowed."""
@@ -67,11 +112,18 @@ class ResolvedRequest:
         return steps
 
 
+@dataclass(frozen=True, slots=True)
+class ResolvedTurn:
+    resolved: ResolvedRequest
+    text: str
+    pause_after: float
+
+
 def check_support(options: Options, capabilities: Capabilities) -> None:
     values = dict(vars(options))
-    for field in options.model_fields_set & _MODEL_DEPENDENT.keys():
-        if field not in capabilities.supports and values[field] != _MODEL_DEPENDENT[field]:
-            raise unsupported(field)
+    for name in options.model_fields_set & _MODEL_DEPENDENT.keys():
+        if name not in capabilities.supports and values[name] != _MODEL_DEPENDENT[name]:
+            raise unsupported(name)
     if options.channels != 1:
         raise RequestError("unsupported_parameter", "This model is mono.", "channels")
     if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():

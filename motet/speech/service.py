@@ -13,10 +13,18 @@ from motet.speech.admission import EncodingAdmission
 from motet.speech.clip_cache import ClipCache
 from motet.speech.encode_queue import EncodeQueue
 from motet.speech.output import Output, Packaging
-from motet.speech.request import Options, SpeechRequest
-from motet.speech.resolved import ResolvedRequest, check_fit, check_support, choose_sampling
+from motet.speech.request import Options, SpeechRequest, Turn
+from motet.speech.resolved import (
+    ResolvedRequest,
+    ResolvedTurn,
+    check_fit,
+    check_support,
+    choose_sampling,
+)
+from motet.speech.speaker import anchor_frames
 from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
+from motet.text.pronunciations import Lexicon
 from motet.text.segmenter import TextRules
 from motet.text.splitter import SEGMENT_SIZE, Granularity
 from motet.voices.catalog import Voices
@@ -25,26 +33,37 @@ from motet.voices.voice import Voice
 
 CLIP_PADDING_SECONDS = 0.5
 """Silence after a clip that the model will continue, so that it does not finish the last word."""
-ANCHOR_SECONDS = 15.0
+TURN_PAUSE_SECONDS = 0.3
+"""The silence between two turns of a dialogue, unless the first of them names another."""
 
 _CHARACTERS_A_SECOND = 12  # of slow speech
 _TOKENS_A_CHARACTER = 0.5
 _TEMPLATE_POSITIONS = 64
 _SMALLEST_SEGMENT = 60
 _MOST_AT_ONCE = 16
+_SMALL_LEXICON = 100  # entries; a larger one is built in a thread
 
 
 class SpeechService:
-    def __init__(self, engine: Engine, store: VoiceStore) -> None:
+    def __init__(self, engine: Engine, store: VoiceStore, lexicon: Lexicon | None = None) -> None:
+        """`lexicon` holds the pronunciations for every request."""
         self.engine = engine
         self.clips = ClipCache(engine)
         self._admission = EncodingAdmission(engine.settings.max_queue)
         self._encode_queue = EncodeQueue()
         self._store = store
+        self._lexicons = (lexicon,) if lexicon else ()
 
     @property
     def capabilities(self) -> Capabilities:
         return self.engine.prompter.capabilities
+
+    @property
+    def _context(self) -> int:
+        """A preview may be made with no engine, whose KV cache could make this smaller."""
+        return (
+            self.engine.info.context if self.engine.state == "ready" else self.capabilities.context
+        )
 
     @cached_property
     def voices(self) -> Voices:
@@ -55,8 +74,49 @@ class SpeechService:
         if self.engine.full:
             raise RequestError("overloaded", FULL)
 
-    async def resolve(self, options: Options) -> ResolvedRequest:
-        """Raises `RequestError`. It waits for nothing, unless a clip or a voice's file is new."""
+    async def resolve(self, options: Options, *, for_preview: bool = False) -> ResolvedRequest:
+        """Raises `RequestError`. It waits for nothing, unless a clip or a voice's file is new.
+
+        A request that is resolved `for_preview` never reaches the engine, and cannot be spoken.
+        """
+        lexicons = self._lexicons
+        if entries := options.pronunciations:
+            is_small = len(entries) <= _SMALL_LEXICON
+            own = Lexicon(entries) if is_small else await asyncio.to_thread(Lexicon, entries)
+            lexicons = (own, *lexicons)
+        if isinstance(options, SpeechRequest) and options.turns:
+            return await self._resolve_dialogue(options, options.turns, lexicons, for_preview)
+        return await self._resolve_voice(options, lexicons, for_preview)
+
+    async def _resolve_dialogue(
+        self, options: Options, turns: list[Turn], lexicons: tuple[Lexicon, ...], for_preview: bool
+    ) -> ResolvedRequest:
+        """Each voice is resolved once, so one that the model invents lasts for all its turns."""
+        speakers: dict[tuple[str | None, str | None], ResolvedRequest] = {}
+        resolved_turns = []
+        for index, turn in enumerate(turns):
+            if (key := (turn.voice, turn.instructions)) not in speakers:
+                own: dict[str, str | None] = {
+                    "instructions": turn.instructions or options.instructions
+                }
+                if turn.voice is not None:
+                    own |= {"voice": turn.voice, "ref_audio": None, "ref_text": None}
+                turn_options = options.model_copy(update=own)
+                try:
+                    speakers[key] = await self._resolve_voice(turn_options, lexicons, for_preview)
+                except RequestError as error:
+                    raise RequestError(
+                        error.code, f"In turns[{index}]: {error}", error.param
+                    ) from None
+            pause = turn.pause_after
+            if pause is None:
+                pause = TURN_PAUSE_SECONDS if index + 1 < len(turns) else 0.0
+            resolved_turns.append(ResolvedTurn(speakers[key], turn.input, pause))
+        return replace(resolved_turns[0].resolved, turns=tuple(resolved_turns))
+
+    async def _resolve_voice(
+        self, options: Options, lexicons: tuple[Lexicon, ...], for_preview: bool
+    ) -> ResolvedRequest:
         capabilities = self.capabilities
         check_support(options, capabilities)
         language = self._language(options.language)
@@ -68,9 +128,13 @@ class SpeechService:
             instructions=voice.instruct(options.instructions) if voice else options.instructions,
             non_streaming_mode=options.non_streaming_mode,
             duration_tokens=options.duration_tokens,
+            markup_free=not options.raw,
         )
         name, ignored = voice.id if voice else "none", options.unknown_fields
-        if options.ref_audio is not None:
+        if for_preview and (options.ref_audio is not None or (voice and voice.clip_sha256)):
+            name = voice.id if voice else "inline"
+            script = await self._with_blank_clip(script, options, voice)
+        elif options.ref_audio is not None:
             name, script = "inline", await self._clone_inline(script, options, options.ref_audio)
             if options.ref_text and not script.ref_text:
                 ignored += ("ref_text",)
@@ -82,14 +146,19 @@ class SpeechService:
                 "with POST /v1/audio/voices or `motet voices create`, and name it in 'voice'."
             )
             raise RequestError("voice_required", message, "voice")
-        anchor = 0
-        if voice is None and script.clip is None and "ref_audio" in capabilities.supports:
-            anchor = min(
-                round(ANCHOR_SECONDS / capabilities.frame_seconds), self.engine.info.context // 4
-            )
+        invents = voice is None and script.clip is None and "ref_audio" in capabilities.supports
+        anchor = anchor_frames(capabilities, self._context) if invents else 0
+        rules = TextRules(
+            self._segment_size(script, options, anchor),
+            options.raw,
+            capabilities.tags,
+            capabilities.lasting_tags,
+            plain=options.text_format == "plain",
+            lexicons=lexicons,
+            language=language,
+            pauses_split=not (capabilities.designs_voices or options.duration_tokens),
+        )
         sampling = choose_sampling(options, capabilities)
-        size = self._segment_size(script, options, anchor)
-        rules = TextRules(size, options.raw, capabilities.tags, capabilities.lasting_tags)
         return ResolvedRequest(
             options.without_bulk(), capabilities, name, ignored, script, sampling, rules, anchor
         )
@@ -126,6 +195,20 @@ class SpeechService:
         if "language" not in self.capabilities.supports:
             raise unsupported("language")
         return find_language(spelling, self.capabilities.languages)
+
+    async def _with_blank_clip(
+        self, script: Script, options: Options, voice: Voice | None
+    ) -> Script:
+        """The size of a segment depends only on how long the clip is, so it is not encoded."""
+        if voice:
+            voice, file = await self.voices.with_clip(voice.id)
+        else:
+            file = await asyncio.to_thread(clips.from_data_uri, options.ref_audio or "")
+        script = self._transcribed(script, options, voice.ref_text if voice else options.ref_text)
+        rate = self.capabilities.sample_rate
+        samples = await clips.load_async(file, rate, "voice" if voice else "ref_audio")
+        length = len(samples) + round(_padding(script, options) * rate)
+        return replace(script, clip=self.engine.prompter.blank_clip(length))
 
     async def _clone_inline(self, script: Script, options: Options, uri: str) -> Script:
         script = self._transcribed(script, options, options.ref_text)
@@ -176,7 +259,7 @@ class SpeechService:
             _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * capabilities.extra_steps
         )
         cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * capabilities.frame_seconds)
-        fits = max(_SMALLEST_SEGMENT, int((self.engine.info.context - taken) / cost))
+        fits = max(_SMALLEST_SEGMENT, int((self._context - taken) / cost))
         return fits if capabilities.designs_voices else min(fits, SEGMENT_SIZE)
 
 

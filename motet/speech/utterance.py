@@ -3,14 +3,13 @@
 import asyncio
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
 
 from motet.engine.client import Engine
 from motet.engine.messages import Job
-from motet.errors import RequestError, check_text, invalid
-from motet.models.prompt import EncodedClip, Sampling
+from motet.errors import RequestError, invalid
+from motet.models.prompt import Sampling
 from motet.speech.clock import PlaybackClock
 from motet.speech.events import (
     FinishReason,
@@ -22,14 +21,14 @@ from motet.speech.events import (
     Usage,
     UtteranceEvent,
 )
-from motet.speech.guards import CHARACTERS_PER_SECOND, GuardedSegment
+from motet.speech.guards import CHARACTERS_PER_SECOND, GuardedSegment, worst
+from motet.speech.pauses import audio_with_pauses
 from motet.speech.request import MAX_INPUT
 from motet.speech.resolved import ResolvedRequest, check_fit
 from motet.speech.seeds import random_seed, segment_seed
-from motet.text.abbreviations import ends_in_abbreviation
 from motet.text.segment import Segment, Word
 from motet.text.segmenter import Flush, Segmenter, has_speech
-from motet.text.splitter import Granularity, weight
+from motet.text.splitter import Granularity
 
 LOOKAHEAD_SECONDS = 5.0
 """The next segment starts when about this much of the present one is left to make."""
@@ -38,8 +37,8 @@ STARVED_SECONDS = 10.0
 NOTHING_SECONDS = 0.1
 """The silence that answers a whole text with nothing to say."""
 
-_SEGMENTS_PER_TURN = 100  # so that ten thousand lone full stops do not block the event loop
-_SEVERITY = ("stop", "length", "guard")
+# A text with nothing to say, such as ten thousand full stops, must not block the event loop.
+_SEGMENTS_PER_TURN, _CHARACTERS_PER_TURN, _READS_PER_SEGMENT = 100, 2_000, 8
 
 
 class Utterance:
@@ -63,36 +62,37 @@ class Utterance:
         self.seed = random_seed() if resolved.options.seed is None else resolved.options.seed
         self.clock = PlaybackClock()
         self.cancelled = False
-        self.characters = 0
+        self.characters = len(whole or "")
         self.finish_reason: FinishReason = "stop"
         """The worst of its segments' reasons."""
         self.guard_stops: list[GuardReason] = []
+        self.lost_text: list[str] = []
+        """The sentences of which the model left words out."""
         self.text_at: float | None = None
         """When the text of the first segment was complete."""
         self.queue_seconds: float | None = None
         """How long the first segment waited for a slot."""
         self._engine, self._whole, self._at_once = engine, whole, at_once
-        self._script = resolved.script
         self._id = random.getrandbits(63)
+        self._writer = Segmenter(resolved.text_rules, granularity) if whole is None else None
+        """It takes the caller's text, and is None once no more can come."""
 
         # A segment passes through these three in order.
-        self._segmenter = Segmenter(resolved.text_rules, granularity)
+        self._segmenter = self._writer or resolved.read(whole or "", granularity)
         self._next: Segment | Flush | None = None
         self._running: deque[GuardedSegment] = deque()
 
         self._to_play: deque[GuardedSegment | Silence | Flushed | RequestError] = deque()
-        self._flushes: deque[Flushed | None] = deque()
+        self._flushes: deque[Flushed | None] = deque([] if whole is None else [None])
         """The event for each flush that the segmenter still holds, if it has one."""
         self._changed = asyncio.Event()
-        self._submitting = self._ended = self._engine_expects_more = False
+        self._submitting = self._engine_expects_more = False
         self._submitted = self._played = 0
+        self._submitted_in_turn: Counter[int] = Counter()
         self._pause_owed = 0.0
         self._playing: GuardedSegment | None = None
         self._retired_usage = Usage(0, 0)
         self._starving: asyncio.TimerHandle | None = None
-        if whole is not None:
-            self._add(whole, "input")
-            self.end()
 
     @property
     def unspoken(self) -> int:
@@ -108,10 +108,7 @@ class Utterance:
 
     @property
     def usage(self) -> Usage:
-        return Usage(
-            self._retired_usage.input_tokens + sum(len(s.job.prompt.rows) for s in self._running),
-            self._retired_usage.output_tokens + sum(each.steps for each in self._running),
-        )
+        return sum((each.usage for each in self._running), self._retired_usage)
 
     @property
     def prebuffer(self) -> float:
@@ -120,56 +117,59 @@ class Utterance:
 
     # The caller's side: text comes in.
 
+    def would_add(self, text: str) -> int:
+        """How many characters `write` would add to `unspoken`."""
+        return self._writer.would_add(text) if self._writer else 0
+
     def write(self, text: str) -> None:
-        if self._ended or not text:
+        if self._writer is None or not text:
             return
-        if self.unspoken + len(text) > MAX_INPUT:
+        if self.unspoken + self.would_add(text) > MAX_INPUT:
             message = f"More than {MAX_INPUT:,} characters would be waiting to be spoken."
             raise RequestError("input_too_long", message, "text")
-        self._add(text, "text")
+        self.characters += len(text)
+        self._writer.write(text)
+        self.clock.excuse_gap(time.monotonic())
+        self._advance()
         self._put_off_starving()
 
     def flush(self) -> None:
         """Speak all that has been written. A `Flushed` event follows its audio."""
-        if not self._ended:
-            self._flush(Flushed())
+        self._flush(Flushed())
 
     def end(self) -> None:
-        if not self._ended:
-            self._ended = True
-            self._flush(None)
+        self._flush(None, is_last=True)
 
     def cancel(self) -> None:
         self.cancelled = True
         self._close()
 
-    def _add(self, text: str, field: str) -> None:
-        check_text(text, field)
-        self.characters += len(text)
-        self._segmenter.write(text)
-        self.clock.excuse_gap(time.monotonic())
-        self._advance()
-
-    def _flush(self, event: Flushed | None) -> None:
+    def _flush(self, event: Flushed | None, is_last: bool = False) -> None:
+        if self._writer is None:
+            return
         self._flushes.append(event)
-        self._segmenter.flush()
+        self._writer.flush()
+        if is_last:
+            self._writer = None
         self.clock.excuse_gap(time.monotonic())
         self._advance()
 
     def _put_off_starving(self) -> None:
-        if self.granularity == "token" and not self._ended:
+        if self.granularity == "token" and self._writer:
             if self._starving:
                 self._starving.cancel()
             self._starving = asyncio.get_running_loop().call_later(STARVED_SECONDS, self._starve)
 
     def _starve(self) -> None:
-        if not self._ended and any(each.takes_words for each in self._running):
+        if any(each.takes_words for each in self._running):
             self._flush(None)
 
     def _close(self) -> None:
-        self._ended, self._submitting = True, False
+        self._writer, self._submitting = None, False
         self._retired_usage = self.usage
         for each in self._running:
+            if each.seconds_passed:  # The listener has heard this speaker.
+                each.resolved.offer_anchor(each.codes)
             each.cancel()
         for queue in (self._running, self._to_play, self._flushes):
             queue.clear()
@@ -187,18 +187,16 @@ class Utterance:
         taken = len(self._next.text) if isinstance(self._next, Segment) else 0
         return 0 if self.cancelled else self._segmenter.waiting + taken
 
-    @property
-    def _needs_anchor(self) -> bool:
-        """Whether the model invents the speaker, so that later segments must clone the first."""
-        return self.resolved.anchor_frames > 0 and self._script.clip is None
-
     def _advance(self) -> None:
         """Give the engine the text that it may have now. If that sets `_changed`, call again."""
+        read_until = self._segmenter.waiting - _CHARACTERS_PER_TURN
         try:
             for _ in range(_SEGMENTS_PER_TURN):
                 if not (self._submitting and self._place_next()):
                     break
                 self._changed.set()
+                if self._segmenter.waiting < read_until:
+                    break
         except RequestError as error:
             self._submitting = False
             self._to_play.append(error)  # the listener gets the earlier audio first
@@ -206,38 +204,34 @@ class Utterance:
 
     def _place_next(self) -> bool:
         """Move the next segment or flush on, and return whether that was possible."""
-        item = self._next = self._next or self._segmenter.take()
+        item = self._next = self._next or self._segmenter.take(_READS_PER_SEGMENT)
         last = self._running[-1] if self._running else None
         raw = self.resolved.options.raw
         if item is None:
+            if self._segmenter.has_unread:
+                self._changed.set()
             return False
         if last and last.takes_words:
-            if isinstance(item, Flush) or self._is_full(last, item.text):
-                last.feed(None)
+            if isinstance(item, Flush) or not last.has_room_for(item.text):
+                last.end_feeding()
                 return True
             last.feed(item)
         elif isinstance(item, Flush):
             if event := self._flushes.popleft():
                 self._to_play.append(event)
         elif has_speech(item.text, self.resolved.capabilities.tags) or (raw and item.text):
-            if last and not self._may_follow(last):
+            if last and not self._may_follow(last, self.resolved.for_segment(item)):
                 return False
             self._submit(item)
-        elif item.pause_after:
-            self._to_play.append(Silence(item.pause_after))
+        elif pause := item.pause_after + sum(item.pauses_within):
+            self._to_play.append(Silence(pause))
         self._next = None
         return True
 
-    def _is_full(self, running: GuardedSegment, word: str) -> bool:
-        """Whether a generation that is fed word by word should end here. A full stop is best."""
-        size, text = self.resolved.text_rules.size or 0, running.text
-        at_stop = text[-1] in ".!?。！？" and not ends_in_abbreviation(text, len(text))
-        return weight(text + word) > size or (at_stop and weight(text) > 0.75 * size)
-
-    def _may_follow(self, last: GuardedSegment) -> bool:
+    def _may_follow(self, last: GuardedSegment, resolved: ResolvedRequest) -> bool:
         """Whether the next segment may start before all of `last` has been read."""
-        if self._needs_anchor or self.resolved.options.max_new_tokens:
-            return False  # its job depends on how `last` turns out
+        if resolved.needs_anchor or resolved.options.max_new_tokens:
+            return False  # its job may depend on how the running segments turn out
         if not self._running[0].has_sounded:
             return False  # the request may yet be refused
         if self._at_once:
@@ -245,35 +239,35 @@ class Utterance:
         return len(self._running) == 1 and last.seconds_to_make < LOOKAHEAD_SECONDS
 
     def _submit(self, segment: Segment) -> None:
-        resolved, context, now = self.resolved, self._engine.info.context, time.monotonic()
+        resolved, context = self.resolved.for_segment(segment), self._engine.info.context
+        now = time.monotonic()
         max_steps = min(
             context, resolved.max_steps(segment.text, self._retired_usage.output_tokens)
         )
         if max_steps < 1:
-            self._note_reason("length")
+            self.finish_reason = worst(self.finish_reason, "length")
             return
-        script = self._script
-        if self.granularity == "token":
-            segment = replace(segment, text=segment.text.lstrip())
-            script = replace(script, live=True, non_streaming_mode=False)
-        script = replace(script, text=segment.text)
+        script = resolved.script_for(segment.text, self.granularity)
         prompt = self._engine.prompter.prompt(script)
         check_fit(prompt, script, resolved.capabilities, context)
+        # Each turn of a dialogue gets the seeds that it would have as a request of its own.
+        seed = segment_seed(self.seed, self._submitted_in_turn[segment.turn])
         job = Job(
             prompt,
-            Sampling(*resolved.sampling, segment_seed(self.seed, self._submitted)),
+            Sampling(*resolved.sampling, seed),
             max_steps,
             paced=self.paced,
             speed=resolved.options.speed,
             starts_at=self.clock.runs_dry_at if self.paced and self.clock.is_playing(now) else None,
             continuation=self._submitted > 0,
             utterance=self._id,
-            last=self._ended and not self._segmenter.waiting,
+            last=self._writer is None and not self._segmenter.waiting,
         )
-        running = GuardedSegment(self._engine, resolved, segment, job)
+        running = GuardedSegment(self._engine, resolved, segment, script, job)
         if not self.paced:
             running.collect(on_first_sound=self._advance)
         self._submitted += 1
+        self._submitted_in_turn[segment.turn] += 1
         self._engine_expects_more = not job.last
         self.text_at = self.text_at or now
         self._running.append(running)
@@ -283,7 +277,7 @@ class Utterance:
 
     def present_words(self) -> list[Word]:
         """Return the words so far of the segment that has had its start event but not its end."""
-        return self._playing.with_fed_words().words() if self._playing else []
+        return self._playing.segment.words() if self._playing else []
 
     def follow_clock(self) -> None:
         """Tell the engine the deadline of the segment that is being heard, as the clock has it."""
@@ -324,7 +318,7 @@ class Utterance:
             self._advance()
             if self._to_play:
                 break
-            if self._ended and not self._flushes:
+            if self._writer is None and not self._flushes:
                 return None
             await (asyncio.sleep(0) if self._changed.is_set() else self._changed.wait())
         item = self._to_play.popleft()
@@ -336,7 +330,7 @@ class Utterance:
         if running.job.starts_at:  # more audio has been sent since it was submitted
             self.follow_clock()
         started = False
-        async for pcm in running.audio():
+        async for pcm in audio_with_pauses(running):
             if not started:
                 started, self._playing = True, running
                 yield SegmentStart(self._played, running.segment)
@@ -350,8 +344,8 @@ class Utterance:
             return
         self._retire(running)
         if started:
-            if running.segment.pause_after:
-                yield Silence(running.segment.pause_after)
+            if running.pause_after:
+                yield Silence(running.pause_after)
             yield SegmentEnd(self._played, running.finish_reason)
             self._playing = None
             self._played += 1
@@ -370,20 +364,13 @@ class Utterance:
 
     def _retire(self, running: GuardedSegment) -> None:
         self._running.popleft()
-        self._retired_usage = Usage(
-            self._retired_usage.input_tokens + len(running.job.prompt.rows),
-            self._retired_usage.output_tokens + running.steps,
-        )
+        self._retired_usage += running.usage
         self.guard_stops += running.guard_stops
-        self._note_reason(running.finish_reason)
+        self.lost_text += running.lost_text
+        self.finish_reason = worst(self.finish_reason, running.finish_reason)
         if self.queue_seconds is None:
             self.queue_seconds = running.queue_seconds
-        if self._needs_anchor and running.codes is not None and len(running.codes):
-            anchor = EncodedClip(running.codes[: self.resolved.anchor_frames])
-            self._script = replace(self._script, clip=anchor)
-
-    def _note_reason(self, reason: FinishReason) -> None:
-        self.finish_reason = max(self.finish_reason, reason, key=_SEVERITY.index)
+        running.resolved.offer_anchor(running.codes)
 
     def _no_audio(self, running: GuardedSegment) -> RequestError:
         enough = self.resolved.capabilities.extra_steps + 1

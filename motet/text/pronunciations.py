@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import regex
 
@@ -29,13 +30,13 @@ class Lexicon:
 
     def __init__(self, entries: Mapping[str, str]) -> None:
         self._spoken = {_normal(written): _normal(spoken) for written, spoken in entries.items()}
-        self._beginnings = {
-            written[: token.end()].lower()
-            for written in self._spoken
-            for token in _TOKEN.finditer(written)
-            if token.end() < len(written)
-        }
-        self.first_tokens = {_TOKEN.findall(written.lower())[0] for written in self._spoken}
+        self._beginnings: set[str] = set()
+        self.first_tokens: set[str] = set()
+        for written in map(str.lower, self._spoken):
+            is_one_word = written.isascii() and written.isalnum()
+            tokens = [written] if is_one_word else _TOKEN.findall(written)
+            self.first_tokens.update(tokens[:1])
+            self._beginnings.update(accumulate(tokens[:-1]))
 
     def find(self, written: str) -> str | None:
         return self._spoken.get(written, self._spoken.get(written.lower()))

@@ -24,6 +24,14 @@ class Segment:
     """The lengths of the pauses between its words, where a pause must not end a generation."""
     trace: Trace | None = field(default=None, compare=False, repr=False)
     """How `written` became `text`. Without it, they are the same."""
+    carried_tags: str = ""
+    """The model's tags from earlier segments, with which `text` begins."""
+    turn: int = 0
+    """In a dialogue, the turn that it belongs to."""
+
+    @property
+    def own_text(self) -> str:
+        return self.text.removeprefix(self.carried_tags)
 
     def words(self) -> list[Word]:
         """Map the spoken text back to the caller's words. This runs only when it is asked for."""

@@ -11,7 +11,7 @@ from collections import deque
 from copy import copy
 from dataclasses import dataclass
 
-from motet.errors import RequestError
+from motet.text.budget import Budget
 from motet.text.invisible import LOST_HALF, InvisibleRemover, mark_lost_halves
 from motet.text.markup import MarkupReader
 from motet.text.pronunciations import Lexicon, Pronouncer
@@ -22,13 +22,6 @@ from motet.text.splitter import Granularity, Splitter
 from motet.text.spoken import PAUSE, has_words, tidy_spaces
 from motet.text.words import Trace
 
-MAX_PAUSE_SECONDS = 1800
-"""The most silence that tags may ask for in each 20,000 characters. Silence costs the caller
-almost nothing, but it must be encoded, and a whole file holds it in memory."""
-MAX_GROWTH = 5
-"""How many times longer pronunciations may make a text, beyond a first 20,000 characters."""
-
-_BUDGET_CHARACTERS = 20_000
 _READ_AT_ONCE = 256  # characters: the first segment must not wait for a long text to be cleaned
 
 
@@ -67,7 +60,9 @@ class Segmenter:
     `token`, each segment is one word with the white space before it.
     """
 
-    def __init__(self, rules: TextRules, granularity: Granularity) -> None:
+    def __init__(
+        self, rules: TextRules, granularity: Granularity, budget: Budget | None = None
+    ) -> None:
         self.waiting = 0
         """The number of characters that have been written and not taken."""
         self._rules = rules
@@ -92,8 +87,12 @@ class Segmenter:
         """The passes' output that the splitter has not seen yet, because a pause comes first."""
         self._flushing = False
         self._carried_tags = _CarriedTags(rules)
-        self._cleaned_length = 0
-        self._pause_seconds = 0.0
+        self._budget = budget or Budget()
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether `take` has text to read that is already here."""
+        return bool(self._unread)
 
     def would_add(self, text: str) -> int:
         """How much `write` would add to `waiting`. Reasoning that opens the text is not counted."""
@@ -107,18 +106,22 @@ class Segmenter:
         self._queue("", flush=True)
         self._unread.append(Flush())
 
-    def take(self) -> Segment | Flush | None:
+    def take(self, most_reads: int | None = None) -> Segment | Flush | None:
         """Return what comes next, or None if that depends on text that is yet to be written.
 
-        Raises `RequestError` if tags or pronunciations ask for too much.
+        With `most_reads`, it also gives up after reading that many pieces of 256 characters, so
+        that the caller can let other work run. Raises `RequestError` if the text asks for more
+        than its `Budget`.
         """
+        reads = 0
         while (cleaned := self._splitter.take() if self._splitter.may_cut else None) is None:
             if self._cleaned:
                 if pause := self._pass_on():
                     return pause
             elif self._flushing:
                 return self._finish_passage()
-            elif self._unread:
+            elif self._unread and reads != most_reads:
+                reads += 1
                 self._read(self._unread.popleft())
             else:
                 return None
@@ -140,15 +143,11 @@ class Segmenter:
     def _read(self, piece: str | Flush) -> None:
         self._flushing = isinstance(piece, Flush)
         text = piece if isinstance(piece, str) else ""
-        self._written += text
+        self._written, written = self._written + text, len(text)
         for rewriter in self._passes:
             text = rewriter.feed(text, self._flushing)
         self._cleaned = text
-        self._cleaned_length += len(text)
-        read = self._position + len(self._written)
-        if self._cleaned_length > MAX_GROWTH * read + _BUDGET_CHARACTERS:
-            message = f"The pronunciations make the text more than {MAX_GROWTH} times as long."
-            raise RequestError("input_too_long", message, "pronunciations")
+        self._budget.count_text(written, len(text))
 
     def _pass_on(self) -> Segment | None:
         """Give the splitter the text up to the next pause, or end a segment at that pause."""
@@ -198,10 +197,12 @@ class Segmenter:
         text = tidy_spaces(cleaned) if self._cleans else cleaned.replace(LOST_HALF, "")
         if self._granularity == "token" or (rules.raw and text.strip()):
             return Segment(text, trace.written, start, end, after, within, trace)
-        text = self._carried_tags.apply(text.strip(), is_last)
+        carried, text = self._carried_tags.apply(text.strip(), is_last)
         written = trace.written.strip()
         start = end - len(trace.written.lstrip())
-        return Segment(text, written, start, start + len(written), after, within, trace)
+        return Segment(
+            carried + text, written, start, start + len(written), after, within, trace, carried
+        )
 
     def _trace(self, cleaned: str, with_trailing: bool) -> Trace:
         """Take the caller's text that became `cleaned`."""
@@ -220,10 +221,7 @@ class Segmenter:
         """Return the pauses between the segment's words, and the silence after the last word."""
         *pieces, _ = parts = cleaned.split(PAUSE)
         pauses = [self._pauses.popleft() for _ in range(len(pieces) + pause_follows)]
-        self._pause_seconds += sum(pauses)
-        if self._pause_seconds > MAX_PAUSE_SECONDS * (1 + self._position // _BUDGET_CHARACTERS):
-            message = f"The text asks for more than {MAX_PAUSE_SECONDS // 60} minutes of pauses."
-            raise RequestError("input_too_long", message, "input")
+        self._budget.count_pause(sum(pauses))
         within = len(pieces)
         while (
             within
@@ -250,21 +248,21 @@ class _CarriedTags:
     def has_sounds(self) -> bool:
         return bool(self._sounds)
 
-    def apply(self, text: str, is_last: bool) -> str:
-        """Return the text for the model, or nothing if the segment should start no generation."""
+    def apply(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Return the tags to put first, and the text. Without words, both are usually empty."""
         if self._tags is None:
-            return text if has_words(text, None) else ""
+            return "", text if has_words(text, None) else ""
         lasting = self._lasting_tags.findall(text) if self._lasting_tags else []
         own = {_kind(tag): tag for tag in lasting}
         self._lasting |= own
         if not has_words(text, self._tags):
             self._sounds += "".join(tag for tag in self._tags.findall(text) if tag not in lasting)
             if not (is_last and self._sounds):
-                return ""
-            text, own = "", {}
+                return "", ""
+            text, own, self._sounds = self._sounds, {}, ""
         carried = [tag for kind, tag in self._lasting.items() if kind not in own]
-        text, self._sounds = "".join([*carried, self._sounds, text]), ""
-        return text
+        sounds, self._sounds = self._sounds, ""
+        return "".join(carried) + sounds, text
 
 
 def has_speech(text: str, tags: re.Pattern[str] | None) -> bool:

@@ -20,6 +20,7 @@ from motet.server.web import WebServer
 from motet.speech.service import SpeechService
 from motet.voices.store import VoiceStore
 from tests.servers import PATIENCE
+from tests.speech.scripted import allow_any_pace
 from tests.speech.scripted import wav as wav_file
 
 
@@ -82,7 +83,8 @@ def access():
 
 
 @pytest.fixture
-async def puppet(demo_prompter, access, caplog):
+async def puppet(demo_prompter, access, caplog, monkeypatch):
+    allow_any_pace(monkeypatch)
     engine = Puppet(demo_prompter)
     server = WebServer(create_app(engine.service, access))
     engine.web = server

@@ -18,6 +18,7 @@ from motet.engine.messages import Cancel, Encode, Encoded, Feed, Finished, Ready
 from motet.engine.settings import Settings
 from motet.models import registry
 from motet.models.prompt import EncodedClip
+from motet.speech import early_stop
 from motet.speech.admission import EncodingAdmission
 from motet.speech.encode_queue import EncodeQueue
 from motet.speech.events import Audio, Done, SegmentStart
@@ -118,6 +119,11 @@ class ScriptedEngine(Engine):
             kept = samples[: job.max_steps * hop]
             self.play(index, kept)
             self.finish(index, len(kept) // hop, "length" if len(kept) < len(samples) else "stop")
+
+
+def allow_any_pace(monkeypatch):
+    """A stand-in model says any text in a moment, which the guard would take for an early stop."""
+    monkeypatch.setattr(early_stop, "is_too_short", lambda *_: False)
 
 
 def scripted(*takes, model=CUSTOM, folder=None, **how):

@@ -151,11 +151,15 @@ async def test_playback_starts_once_trimming_leaves_the_prebuffer(prebuffer, chu
     assert [seconds(event) for event in heard.events if isinstance(event, bytes)] == chunks
 
 
-async def test_pauses_that_the_text_asks_for_are_kept():
+async def test_pauses_that_a_models_own_tags_ask_for_are_kept():
     said = take(hush(4), tone(0.4), hush(4), tone(0.4))
-    heard = await hear(scripted(said, model=MOSS), "[pause 4s] One [pause 4s] two.")
+    heard = await hear(
+        scripted(said, model=MOSS), "[pause 4s] One [pause 4s] two.", text_format="plain"
+    )
     assert (heard.pcm, heard.utterance.finish_reason) == (said.tobytes(), "stop")
-    heard = await hear(scripted(said[3 * RATE :], model=MOSS), "One [pause 4s] two.")
+    heard = await hear(
+        scripted(said[3 * RATE :], model=MOSS), "One [pause 4s] two.", text_format="plain"
+    )
     assert seconds(heard.pcm) == 4.82
 
 

@@ -46,8 +46,8 @@ _AUDIO: dict[str, Any] = {
         for name, meaning in _HEADERS.items()
     },
 }
-_BODY = {
-    "schema": SpeechRequest.model_json_schema(),
+BODY = {
+    "schema": SpeechRequest.model_json_schema(ref_template="#/components/schemas/{model}"),
     "example": {"input": "Your table is ready.", "voice": "default", "response_format": "wav"},
 }
 
@@ -60,7 +60,7 @@ router = APIRouter(tags=["Speech"])
     response_class=Response,
     responses={200: _AUDIO, **documented(400, 401, 403, 413, 500, 503)},
     # The body is read here, within its limits, so FastAPI has to be told what it holds.
-    openapi_extra={"requestBody": {"required": True, "content": {"application/json": _BODY}}},
+    openapi_extra={"requestBody": {"required": True, "content": {"application/json": BODY}}},
 )
 async def create_speech(request: Request) -> Response:
     """The response starts with the first audio, so bad input and overload get real status codes.
@@ -73,10 +73,10 @@ async def create_speech(request: Request) -> Response:
         server.check_open()
         server.speech.check_room()  # before the body is read, so that a refusal costs little
         asked = SpeechRequest.parse(await read_json(request))
-        request_metrics.begin(asked.input)
+        request_metrics.begin(asked.text)
         resolved = await server.speech.resolve(asked)
         connection_of(request.scope).release_input()  # the resolved request holds no clip
-        utterance = server.speech.speak(resolved, asked.input, paced=asked.is_streamed)
+        utterance = server.speech.speak(resolved, asked.text, paced=asked.is_streamed)
         output = server.speech.output(utterance, "stream" if asked.is_streamed else "file")
         reply = EventStream if asked.stream_format == "sse" else ByteStream
         stack.pop_all()  # from here on, the reply ends the request

@@ -24,6 +24,7 @@ from motet.server.processes import messages as m
 from motet.server.state import ServerState
 from motet.server.web import WebServer
 from motet.speech.service import SpeechService
+from motet.text.pronunciations import Lexicon
 from motet.voices.store import VoiceStore
 
 TICK_SECONDS = 0.05
@@ -40,7 +41,9 @@ class Worker:
     def __init__(self, options: ServerOptions) -> None:
         self._idle_unload = options.idle_unload
         self._engine = Engine(options.engine)
-        self._server = ServerState(SpeechService(self._engine, VoiceStore(options.voices_dir)))
+        lexicon = Lexicon(options.pronunciations) if options.pronunciations else None
+        speech = SpeechService(self._engine, VoiceStore(options.voices_dir), lexicon)
+        self._server = ServerState(speech)
         self._server.report_metrics = self._ask_for_metrics
         self._web = WebServer(create_app(self._server, options.access))
         self._adopted = 0  # connections, since the start

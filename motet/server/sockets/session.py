@@ -5,6 +5,7 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from starlette import status
@@ -15,6 +16,7 @@ from motet.server.sockets.channel import Channel
 from motet.server.state import server_of
 from motet.speech.request import MAX_INPUT, Options
 from motet.speech.resolved import ResolvedRequest
+from motet.speech.speaker import InventedSpeaker
 
 IDLE_SECONDS = 30 * 60.0
 MAX_OPEN = 256
@@ -53,6 +55,7 @@ class Session(ABC, Generic[W]):
         self.open: dict[W, asyncio.Task[None]] = {}
         self.started = 0
         self._websocket = websocket
+        self._speaker = InventedSpeaker()
         self._tasks = asyncio.TaskGroup()
         self._places = asyncio.Semaphore(self.AT_ONCE)
         self._none_open = asyncio.Event()
@@ -76,7 +79,7 @@ class Session(ABC, Generic[W]):
         """Resolve a request. If that has to wait for a clip, cancels still take effect."""
         watching = self.spawn(self._watch_for_cancels())
         try:
-            return await self.server.speech.resolve(options)
+            return replace(await self.server.speech.resolve(options), speaker=self._speaker)
         finally:
             watching.cancel()
 

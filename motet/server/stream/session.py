@@ -11,6 +11,7 @@ from motet.errors import RequestError, explain, invalid
 from motet.server.sockets.session import Interruption, Session, unknown_event
 from motet.server.stream.turn import Config, Turn, error_event
 from motet.speech.request import Options
+from motet.text.segmenter import Segmenter
 from motet.text.splitter import Granularity
 
 CONFIG_SECONDS = 10.0
@@ -135,7 +136,7 @@ class StreamSession(Session[Turn]):
                 "channels": options.channels,
                 "stream_audio": streamed,
                 "split_granularity": granularity,
-                "ignored_fields": resolved.ignored,
+                "ignored_fields": resolved.ignored_with(granularity),
             }
         )
 
@@ -145,7 +146,9 @@ class StreamSession(Session[Turn]):
         if not isinstance(text, str):
             raise invalid("text", "it should be a string")
         if text:
-            self.check_length(len(text), "text")
+            config = self._config
+            reader = self._writing or Segmenter(config.resolved.text_rules, config.granularity)
+            self.check_length(reader.would_add(text), "text")
             self._turn().write(text)
 
     def _commit(self) -> None:

@@ -46,6 +46,9 @@ class Turn:
     def unspoken(self) -> int:
         return 0 if self._failed else self._utterance.unspoken
 
+    def would_add(self, text: str) -> int:
+        return self._utterance.would_add(text)
+
     def write(self, text: str) -> None:
         self._utterance.write(text)
 
@@ -90,7 +93,7 @@ class Turn:
         async for event in self._output:
             match event:
                 case SegmentStart():
-                    self._open_sentence(event.segment.written)
+                    self._open_sentence(event.segment.own_text)
                 case Audio():
                     await self._send(event)
                 case Words():

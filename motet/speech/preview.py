@@ -1,0 +1,56 @@
+"""Shows what a request would give the model, without running it."""
+
+import asyncio
+
+from pydantic import BaseModel, ConfigDict
+
+from motet.speech.resolved import ResolvedRequest
+from motet.text.segmenter import Flush
+from motet.text.splitter import Granularity
+
+
+class PreviewSegment(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    text: str
+    """What the model is given. It is empty only for a pause that opens the text or a turn."""
+    start: int
+    """Where the segment starts in the text, or in its turn's text, counted in code points."""
+    end: int
+    pause_after: float
+    """The seconds of silence that follow it."""
+    voice: str | None = None
+    """Only in a dialogue."""
+    turn: int | None = None
+    """The index in `turns`. Only in a dialogue."""
+
+
+class Preview(BaseModel):
+    segments: list[PreviewSegment]
+
+
+async def preview(
+    resolved: ResolvedRequest, text: str, granularity: Granularity = "none"
+) -> Preview:
+    """A segment with nothing to say is left out, and its pause is added to the one before it."""
+    segmenter = resolved.read(text, granularity)
+    shown: list[PreviewSegment] = []
+    while not isinstance(segment := segmenter.take(most_reads=2), Flush):
+        await asyncio.sleep(0)  # A long text must not delay the worker's streams.
+        if segment is None or not (segment.text or segment.pause_after):
+            continue
+        turn = segment.turn if resolved.turns else None
+        if shown and not segment.text and shown[-1].turn == turn:
+            shown[-1].pause_after += segment.pause_after
+            continue
+        shown.append(
+            PreviewSegment(
+                text=segment.text,
+                start=segment.start,
+                end=segment.end,
+                pause_after=segment.pause_after,
+                voice=resolved.for_segment(segment).voice if resolved.turns else None,
+                turn=turn,
+            )
+        )
+    return Preview(segments=shown)
