@@ -5,6 +5,8 @@ import itertools
 import os
 import socket
 import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from motet.engine.endpoint import Endpoint
@@ -28,7 +30,7 @@ from motet.engine.messages import (
 from motet.engine.settings import Settings
 from motet.errors import FULL, RequestError
 from motet.models import registry
-from motet.models.prompt import EncodedClip, Prompter, Samples
+from motet.models.prompt import Prompter, Samples
 from motet.models.source import Source
 
 BACKLOG_SECONDS = 30.0
@@ -52,7 +54,7 @@ class Engine:
         self._ids = itertools.count(os.getpid() << 40)  # no two front ends use the same id
         self._queue: asyncio.Queue[Command] = asyncio.Queue()
         self._generations: dict[int, Generation] = {}
-        self._clips: dict[int, asyncio.Future[EncodedClip]] = {}
+        self._clips: dict[int, asyncio.Future[Encoded]] = {}
         self._places: set[int] = set()  # the ids of open jobs that count towards `full`
         self._taken_elsewhere = 0
         self._worked_at = 0.0
@@ -154,12 +156,23 @@ class Engine:
         """Give up the room that the engine keeps for later jobs with this `Job.utterance`."""
         self._send(Release(utterance))
 
-    async def encode(self, samples: Samples) -> EncodedClip:
-        """Encode a mono clip at the model's sample rate, beside the running streams."""
+    @contextmanager
+    def holding_place(self) -> Iterator[None]:
+        """Count work towards `full` before it reaches the engine. Raises if the engine is full."""
+        if self.full:
+            raise RequestError("overloaded", FULL)
+        self._places.add(id := next(self._ids))
+        try:
+            yield
+        finally:
+            self._places.discard(id)
+
+    async def encode(self, key: Hashable, samples: Samples) -> Encoded:
+        """Encode a mono clip at the model's sample rate, unless the engine has it under `key`."""
         self._check_ready()
         id = next(self._ids)
-        encoded = self._clips[id] = asyncio.Future[EncodedClip]()
-        self._open_job(Encode(id, samples))
+        encoded = self._clips[id] = asyncio.Future[Encoded]()
+        self._open_job(Encode(id, key, samples))
         try:
             return await encoded
         except asyncio.CancelledError:
@@ -209,7 +222,7 @@ class Engine:
                 self._generations[id].deliver(event)
                 self._close_job(id)
             case Encoded(id=id) if id in self._clips and not self._clips[id].done():
-                self._clips[id].set_result(event.clip)
+                self._clips[id].set_result(event)
                 self._close_job(id)
             case Failed(id=id) if id in self._clips and not self._clips[id].done():
                 self._clips[id].set_exception(RequestError(event.code, event.message))

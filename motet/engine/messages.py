@@ -3,6 +3,7 @@
 Times are `time.monotonic()`, which both processes share.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -72,6 +73,8 @@ class Release:
 @dataclass(frozen=True, slots=True)
 class Encode:
     id: int
+    key: Hashable
+    """Equal keys mean equal samples. The engine keeps each result under its key."""
     samples: Samples
 
 
@@ -154,6 +157,8 @@ class Failed:
 class Encoded:
     id: int
     clip: EncodedClip
+    cached: bool = False
+    """Whether the work had been done, or begun, for another request."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The half of the model interface that runs on the device: the step, the codec, the encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
+from motet.models.clip_encoder import ClipEncoder
 from motet.models.layers.decoder import Decoder
 from motet.models.placement import HOST
-from motet.models.prompt import EncodedClip, Prompt, Samples, Sampling
+from motet.models.prompt import Prompt, Sampling
 from motet.models.slots import Field, Record, Slots
 
 OWN = -2
@@ -116,7 +117,7 @@ class Codec(ABC):
 class Loaded:
     model: Model
     codec: Codec
-    encode: Callable[[Samples], EncodedClip] | None = None
-    """For a checkpoint that clones. It runs in float32, on a thread and stream of its own."""
+    encode: ClipEncoder | None = None
+    """Only a checkpoint that clones has one."""
     encoder_device: torch.device = HOST
     """Where `encode` keeps its weights and runs."""

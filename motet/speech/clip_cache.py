@@ -1,4 +1,8 @@
-"""Encoded clips, kept by content, so that a voice is worked out once."""
+"""The way from a clip's file to its encoding.
+
+The engine keeps the encodings for all front ends. Each front end also keeps those that it has
+used lately, so that a request in a known voice waits for no decoding and no round trip.
+"""
 
 import asyncio
 from collections import OrderedDict
@@ -10,11 +14,10 @@ import numpy as np
 
 from motet.audio import clips
 from motet.engine.client import Engine
-from motet.errors import FULL, RequestError
 from motet.models.prompt import EncodedClip, Samples
 
 CAPACITY = 1024
-"""Clips. The encoding of the longest is about 50 kB."""
+"""How many encodings a front end keeps. That of the longest clip takes about 50 kB."""
 
 T = TypeVar("T")
 
@@ -69,27 +72,33 @@ class ClipCache:
     async def encode(
         self, file: bytes, digest: str, padding: float, field: str, vet: Callable[[int], None]
     ) -> EncodedClip:
-        """`vet` is told the number of samples before the engine works on them, and may raise."""
+        """Encode a clip's file, with `padding` seconds of silence after it.
+
+        `vet` is told the number of samples before the engine works on them, and may raise.
+        """
         if clip := self.find(digest, padding):
             return clip
         key, rate = (digest, padding), self._engine.prompter.capabilities.sample_rate
+        if key not in self._encoding.running:
+            samples = await self._decoding.share((digest, field), lambda: self._decode(file, field))
+            samples = np.pad(samples, (0, round(padding * rate)))
+            vet(len(samples))
+            if clip := self.find(digest, padding):  # another request got there meanwhile
+                return clip
         if key in self._encoding.running:
             self.on_lookup("hit")
             return await self._encoding.join(key)
-        if self._engine.full:
-            raise RequestError("overloaded", FULL)
-        samples = await self._decoding.share(
-            (digest, field), lambda: asyncio.to_thread(clips.load, file, rate, field)
-        )
-        samples = np.pad(samples, (0, round(padding * rate)))
-        vet(len(samples))
-        if clip := self.find(digest, padding):  # another request got there meanwhile
-            return clip
-        self.on_lookup("hit" if key in self._encoding.running else "miss")
-        return await self._encoding.share(key, lambda: self._keep(key, samples))
+        return await self._encoding.share(key, lambda: self._encode(key, samples))
 
-    async def _keep(self, key: tuple[str, float], samples: Samples) -> EncodedClip:
-        clip = self._kept[key] = await self._engine.encode(samples)
+    async def _decode(self, file: bytes, field: str) -> Samples:
+        rate = self._engine.prompter.capabilities.sample_rate
+        with self._engine.holding_place():
+            return await clips.load_async(file, rate, field)
+
+    async def _encode(self, key: tuple[str, float], samples: Samples) -> EncodedClip:
+        encoded = await self._engine.encode(key, samples)
+        self.on_lookup("hit" if encoded.cached else "miss")
+        self._kept[key] = encoded.clip
         if len(self._kept) > self._capacity:
             self._kept.popitem(last=False)
-        return clip
+        return encoded.clip

@@ -44,6 +44,7 @@ class Rig:
         self.scheduler = built.batcher.scheduler
         self.scheduler.costs.round = lambda *_: 0  # admit all, however slow the test machine is
         self.prompter = registry.prompter(checkpoint.source)
+        self.encoder = built.loaded.encode
         self.encode = built.loaded.encode and torch.inference_mode()(built.loaded.encode)
         self.heard = defaultdict(Heard)
         self._ids = count()

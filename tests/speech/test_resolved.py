@@ -176,7 +176,7 @@ async def test_requests_in_one_voice_share_the_work_at_once_and_later(monkeypatc
     await asyncio.gather(*(service.clips.encode(*args) for _ in range(8)))
     await service.clips.encode(*args)
     assert (len(loads), len(service.engine.sent(Encode))) == (1, 1)
-    assert lookups == ["miss"] + ["hit"] * 8
+    assert sorted(lookups) == ["hit"] * 8 + ["miss"]
 
 
 async def test_an_encoding_is_cancelled_only_when_its_last_request_leaves():

@@ -1,56 +1,139 @@
-"""Encodes reference clips on a thread and a CUDA stream of their own, beside running streams."""
+"""The queue of clips that wait to be encoded, and the cache of results that front ends share."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-
-from motet.engine.core.executors import side_thread
+from motet.engine.core.clip_runner import ClipRunner
+from motet.engine.core.policy import Policy
 from motet.engine.messages import Encode, Encoded, Event, Failed
+from motet.errors import FULL
 from motet.models.prompt import EncodedClip, Samples
 
 logger = logging.getLogger(__name__)
 
+CACHED_CLIPS = 4096
+"""The encoding of the longest clip takes about 50 kB."""
 
-class ClipWorker:
+
+@dataclass
+class _Request:
+    """One clip to encode, and the ids of all who have asked for it."""
+
+    key: Hashable
+    samples: Samples
+    arrived: float
+    ids: list[int] = field(default_factory=list)
+
+
+class ClipQueue:
+    """Clips wait here in order. Each is encoded once, however many front ends ask for it."""
+
     def __init__(
         self,
-        encode: Callable[[Samples], EncodedClip],
-        device: torch.device,
-        send: Callable[[list[Event]], None],
+        runner: ClipRunner,
+        max_queue: int | None,
+        policy: Policy,
+        clock: Callable[[], float],
+        capacity: int = CACHED_CLIPS,
     ) -> None:
-        self._encode = encode
-        self._send = send
-        self._executor = side_thread(device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._queued: dict[int, Future[None]] = {}
+        self.runner = runner
+        self._max_queue = max_queue
+        self._policy = policy
+        self._clock = clock
+        self._capacity = capacity
+        self._cache: OrderedDict[Hashable, EncodedClip] = OrderedDict()
+        self._waiting: OrderedDict[Hashable, _Request] = OrderedDict()
+        self._running: _Request | None = None
+        self._by_id: dict[int, _Request] = {}
+        self._events: list[Event] = []
+        self._started = -math.inf
+        self._last_seconds = 0.0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     @property
     def busy(self) -> bool:
-        self._queued = {id: work for id, work in self._queued.items() if not work.done()}
-        return bool(self._queued)
+        return bool(self._running or self._waiting)
 
-    def warm_up(self, samples: int) -> None:
-        noise = np.random.default_rng(0).normal(0, 0.1, samples).astype(np.float32)
-        self._executor.submit(self._run, noise).result()
+    @property
+    def seconds_in_flight(self) -> float:
+        return self._clock() - self._started if self._running else 0.0
 
     def submit(self, command: Encode) -> None:
-        self._queued[command.id] = self._executor.submit(self._answer, command)
+        key = command.key
+        if clip := self._cache.get(key):
+            self._cache.move_to_end(key)
+            self._events.append(Encoded(command.id, clip, cached=True))
+            return
+        if self._running and self._running.key == key:
+            request = self._running
+        else:
+            request = self._waiting.setdefault(key, _Request(key, command.samples, self._clock()))
+        request.ids.append(command.id)
+        self._by_id[command.id] = request
 
     def cancel(self, id: int) -> None:
-        if work := self._queued.get(id):
-            work.cancel()
+        if request := self._by_id.pop(id, None):
+            request.ids.remove(id)
+            if not request.ids:
+                self._waiting.pop(request.key, None)
 
-    def _run(self, samples: Samples) -> EncodedClip:
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
-            return self._encode(samples)
+    def advance(self, device_share: Callable[[], float]) -> list[Event]:
+        """Collect a finished clip, start the next, and return the events since the last call.
 
-    def _answer(self, command: Encode) -> None:
+        Clips are spaced out so that they take at most `device_share` of the GPU's time.
+        """
+        now = self._clock()
+        if self._running and self.runner.done():
+            self._collect(self._running)
+        can_start = self._waiting and not self._running
+        if can_start and now >= self._started + self._last_seconds / device_share():
+            self._launch(self._waiting.popitem(last=False)[1], now)
+        if self._waiting and self._max_queue is not None:
+            self._refuse(now, self._max_queue)
+        events, self._events = self._events, []
+        return events
+
+    def _launch(self, request: _Request, now: float) -> None:
         try:
-            self._send([Encoded(command.id, self._run(command.samples))])
-        except Exception as error:  # above all, out of memory: it must cost no other request
-            logger.exception("A clip could not be encoded")
-            message = f"The clip could not be encoded ({type(error).__name__})."
-            self._send([Failed(command.id, "generation_failed", message)])
+            self._last_seconds = self.runner.launch(request.samples)
+        except Exception as error:
+            self._report_failure(request, error)
+        else:
+            self._running, self._started = request, now
+
+    def _collect(self, request: _Request) -> None:
+        self._running = None
+        try:
+            clip = self._cache[request.key] = self.runner.result()
+        except Exception as error:  # above all, a lack of memory: it must cost no other request
+            self._report_failure(request, error)
+            return
+        if len(self._cache) > self._capacity:
+            self._cache.popitem(last=False)
+        for place, id in enumerate(request.ids):
+            del self._by_id[id]
+            self._events.append(Encoded(id, clip, cached=place > 0))
+
+    def _refuse(self, now: float, max_queue: int) -> None:
+        """Refuse the clips that have waited too long, or for which the queue has no place."""
+        while len(self._waiting) > max_queue:
+            self._fail(self._waiting.popitem()[1], "overloaded", FULL)
+        overdue = now - self._policy.queue_seconds
+        while self._waiting and next(iter(self._waiting.values())).arrived < overdue:
+            self._fail(self._waiting.popitem(last=False)[1], "overloaded", FULL)
+
+    def _report_failure(self, request: _Request, error: Exception) -> None:
+        logger.error("A clip could not be encoded", exc_info=error)
+        message = f"The clip could not be encoded ({type(error).__name__})."
+        self._fail(request, "generation_failed", message)
+
+    def _fail(self, request: _Request, code: str, message: str) -> None:
+        for id in request.ids:
+            del self._by_id[id]
+            self._events.append(Failed(id, code, message))

@@ -84,6 +84,11 @@ class Listeners:
         needed = costs.round(speed, self._extra_rows + self._extra_rows_of(stream))
         return needed <= self._policy.listener_share * frame_seconds
 
+    def unpromised_share(self, frame_seconds: float) -> float:
+        """Give the share of real time that could still be promised."""
+        promised = self._costs.round(self._speed, self._extra_rows) / frame_seconds
+        return self._policy.listener_share - promised if self._count else 1.0
+
     def add(self, stream: Stream) -> None:
         """Count a stream's listener as admitted, unless they are already."""
         job = stream.job

@@ -11,17 +11,20 @@ That works because a row can say `OWN`, "the id that this slot's last step produ
 one wasted row for each stream, in the step that is launched before its end is known.
 """
 
+from dataclasses import replace
 from typing import Any, Protocol
 
 from motet.engine.core.batcher import Batcher
-from motet.engine.core.clips import ClipWorker
+from motet.engine.core.clips import ClipQueue
 from motet.engine.messages import Cancel, Command, Encode, Event
 
 REPORT_SECONDS = 0.1
 """How often `Stats` are sent while there is work."""
 IDLE_REPORT_SECONDS = 0.5
 HUNG_SECONDS = 10.0
-"""Work that has been in flight this long stops the reports, which are also the heartbeat."""
+"""A step or codec call in flight for this long stops the reports, which are also the heartbeat."""
+HUNG_CLIP_SECONDS = 120.0
+"""The same for a clip. On a CPU, a large encoder needs a minute for a long one."""
 
 
 class Mailbox(Protocol):
@@ -35,7 +38,7 @@ class Mailbox(Protocol):
 
 
 class EngineLoop:
-    def __init__(self, link: Mailbox, batcher: Batcher, clips: ClipWorker | None = None) -> None:
+    def __init__(self, link: Mailbox, batcher: Batcher, clips: ClipQueue | None = None) -> None:
         self._link = link
         self._batcher = batcher
         self._clips = clips
@@ -43,7 +46,7 @@ class EngineLoop:
 
     def turn(self, timeout: float) -> float:
         """Do all that is due, and return how long the next turn may wait for a command."""
-        batcher = self._batcher
+        batcher, clips = self._batcher, self._clips
         for command in self._link.receive(timeout):
             self._handle(command)
 
@@ -57,9 +60,12 @@ class EngineLoop:
             batcher.launch_step()
             self._send_events()  # the refusals
 
-        idle = not (batcher.streams or batcher.busy or (self._clips and self._clips.busy))
+        if clips and (events := clips.advance(self._clip_share)):
+            self._link.send(events)
+
+        idle = not (batcher.streams or batcher.busy or (clips and clips.busy))
         self._report(idle)
-        if batcher.busy and not batcher.runner.executor.wakes_when_done:
+        if self._must_poll():
             return 0  # poll the GPU, since even the shortest sleep would delay every first audio
         return IDLE_REPORT_SECONDS if idle else REPORT_SECONDS
 
@@ -76,16 +82,34 @@ class EngineLoop:
         if events := self._batcher.take_events():
             self._link.send(events)
 
+    def _clip_share(self) -> float:
+        """Give the share of the device that clips may take without starving a listener."""
+        scheduler, spec = self._batcher.scheduler, self._batcher.vocoder.spec
+        left = scheduler.listeners.unpromised_share(spec.frame_seconds)
+        return max(left, scheduler.policy.least_clip_share)
+
+    def _must_poll(self) -> bool:
+        """Whether work is in flight whose end will not wake the loop."""
+        batcher, clips = self._batcher, self._clips
+        if batcher.busy and not batcher.runner.executor.wakes_when_done:
+            return True
+        return clips is not None and clips.busy and not clips.runner.wakes_when_done
+
     def _report(self, idle: bool) -> None:
         now = self._batcher.clock()
         if not idle and now - self._reported_at < REPORT_SECONDS:
             return
-        if self._batcher.longest_in_flight < HUNG_SECONDS:
-            self._link.send([self._batcher.stats()])
-            self._reported_at = now
+        clips = self._clips
+        if self._batcher.longest_in_flight > HUNG_SECONDS:
+            return
+        if clips and clips.seconds_in_flight > HUNG_CLIP_SECONDS:
+            return
+        stats = self._batcher.stats()
+        self._link.send([replace(stats, waiting=stats.waiting + clips.waiting) if clips else stats])
+        self._reported_at = now
 
 
-def serve(link: Mailbox, batcher: Batcher, clips: ClipWorker | None) -> None:
+def serve(link: Mailbox, batcher: Batcher, clips: ClipQueue | None) -> None:
     """Run the engine until its process ends."""
     loop, timeout = EngineLoop(link, batcher, clips), 0.0
     while True:

@@ -55,6 +55,10 @@ class Policy:
     """Playback should start with enough audio for this many rounds of a step and a codec call."""
     max_prebuffer_seconds: float = 0.8
 
+    # How much of the device clips get
+    least_clip_share: float = 0.1
+    """Encoding clips takes what is left of `listener_share`, but may always take this much."""
+
     # When the codec is called
     hurry_prebuffers: float = 1.25
     """With a buffer shorter than this many prebuffers, a frame does not wait for a full chunk."""

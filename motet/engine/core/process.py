@@ -10,7 +10,6 @@ from typing import NoReturn
 import torch
 
 from motet.engine.core.backends import choose_backend
-from motet.engine.core.clips import ClipWorker
 from motet.engine.core.link import Link
 from motet.engine.core.loop import serve
 from motet.engine.core.startup import start_engine
@@ -35,17 +34,14 @@ def main(parent: socket.socket, settings: Settings) -> None:
     (source,) = messages
     with torch.inference_mode():
         try:
-            built, clips = start_engine(settings, source, link.wake, backend), None
-            if built.loaded.encode:
-                clips = ClipWorker(built.loaded.encode, built.loaded.encoder_device, link.send)
-                clips.warm_up(built.capabilities.sample_rate)
+            built = start_engine(settings, source, link.wake, backend)
         except (StartupError, MemoryError, RuntimeError) as error:
             _fail(link, _explain(error, source.name))
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
         link.places = settings.places(built.ready.max_streams)
         link.send([built.ready])
-        serve(link, built.batcher, clips)
+        serve(link, built.batcher, built.clips)
 
 
 class _LogToParent(logging.Handler):

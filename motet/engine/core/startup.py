@@ -11,6 +11,8 @@ import torch
 from motet.engine.core import sizing
 from motet.engine.core.backends import Backend, choose_backend, fall_back
 from motet.engine.core.batcher import Batcher
+from motet.engine.core.clip_runner import ClipRunner
+from motet.engine.core.clips import ClipQueue
 from motet.engine.core.costs import Costs
 from motet.engine.core.host_costs import measure_host
 from motet.engine.core.runner import Runner
@@ -39,6 +41,7 @@ and the codec then have a core each."""
 @dataclass(frozen=True)
 class StartedEngine:
     batcher: Batcher
+    clips: ClipQueue | None
     loaded: Loaded
     capabilities: Capabilities
     ready: Ready
@@ -127,6 +130,11 @@ def _start(backend: Backend, source: Source, wake: Callable[[], None]) -> Starte
     costs = Costs(step, vocoder.warm_up(), buckets, parallel, measure_host(runner, spec))
     scheduler = Scheduler(PagePool(sizes.pages, page_size), sizes.streams, max_rows, costs)
     batcher = Batcher(scheduler, runner, vocoder, context, settings.max_queue, time.monotonic)
+    clips = None
+    if loaded.encode:
+        encoder = ClipRunner(loaded.encode, spec.sample_rate, graphs and not offloaded, wake)
+        encoder.warm_up()
+        clips = ClipQueue(encoder, settings.max_queue, scheduler.policy, time.monotonic)
 
     ready = Ready(
         device.type,
@@ -139,4 +147,4 @@ def _start(backend: Backend, source: Source, wake: Callable[[], None]) -> Starte
         offloaded,
         real_time_factor=costs.round(1) / capabilities.frame_seconds,
     )
-    return StartedEngine(batcher, loaded, capabilities, ready)
+    return StartedEngine(batcher, clips, loaded, capabilities, ready)

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motet.models.checkpoint import Weights
+from motet.models.clip_encoder import ClipEncoder
 from motet.models.higgs_tts.codec import Codebook, read_snake
 from motet.models.higgs_tts.config import HOP, SAMPLE_RATE, STRIDES
 from motet.models.higgs_tts.hubert import Hubert, to_16k
 from motet.models.layers.upsampler import DILATIONS
 from motet.models.layers.whole import Layer, chain, conv, dense, nearest, residual
-from motet.models.prompt import EncodedClip, Samples
+from motet.models.prompt import EncodedClip, Ids
 
 
 def _snake(w: Weights, name: str, channels: int) -> Layer:
@@ -68,10 +69,13 @@ def _skip_semantic_decoder(w: Weights, width: int, latent: int) -> None:
             w.skip(f"{unit}.conv2.weight", width, width, 1)
 
 
-class ClipEncoder:
+class HiggsClipEncoder(ClipEncoder):
+    pads = False
+
     def __init__(self, codebooks: Sequence[Codebook], w: Weights) -> None:
         acoustic, latent = w.shape("fc2.weight")
         self.device = w.device
+        self.parts = (self._codes,)
         self.codebooks = codebooks
         self.hubert = Hubert(w.under("semantic_model"))
         self.semantic = _semantic(w.under("encoder_semantic"), self.hubert.width)
@@ -79,12 +83,15 @@ class ClipEncoder:
         self.mix = dense(w, "fc", latent, acoustic + self.hubert.width)
         _skip_semantic_decoder(w, self.hubert.width, latent)
 
-    def __call__(self, samples: Samples) -> EncodedClip:
-        left, codes = self.mix(self.features(torch.tensor(samples, device=self.device))), []
+    def assemble(self, outputs: Sequence[Ids], length: int) -> EncodedClip:
+        return EncodedClip(outputs[0])
+
+    def _codes(self, samples: Tensor, length: Tensor) -> Tensor:
+        left, codes = self.mix(self.features(samples)), []
         for book in self.codebooks:
             codes.append(nearest(book.narrow(left), book.entries))
             left = left - book.widen(book.entries[codes[-1]])
-        return EncodedClip(torch.stack(codes, dim=1).int().cpu().numpy())
+        return torch.stack(codes, dim=1).int()
 
     def features(self, clip: Tensor) -> Tensor:
         """[samples] to [frames, acoustic + semantic]."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.higgs_tts.codec import HiggsCodec, read_codebooks
 from motet.models.higgs_tts.config import CODEC, Config
-from motet.models.higgs_tts.encoder import ClipEncoder
+from motet.models.higgs_tts.encoder import HiggsClipEncoder
 from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
 from motet.models.model import Loaded, Model, Outcome, sampling_batch
@@ -93,7 +93,7 @@ def load(
     loaded = Loaded(
         HiggsModel(config, weights, placement),
         HiggsCodec(read_codebooks(config, codec), codec, codec_placement),
-        ClipEncoder(read_codebooks(config, encoder), encoder),
+        HiggsClipEncoder(read_codebooks(config, encoder), encoder),
         encoder.device,
     )
     weights.finish()

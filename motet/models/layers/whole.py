@@ -57,6 +57,11 @@ def residual(*layers: Layer) -> Layer:
     return lambda x: x + branch(x)
 
 
+def within(x: Tensor, length: Tensor) -> Tensor:
+    """Mark the first `length` steps of [width, steps], which are the clip's, in a mask [steps]."""
+    return torch.arange(x.shape[-1], device=x.device) < length
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
     """Three of [steps, heads, head_dim] to [steps, heads * head_dim]."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))

@@ -1,22 +1,23 @@
 """MOSS-Audio-Tokenizer: causal transformers at rising rates, with no convolution or look-ahead."""
 
-from collections.abc import Callable
-from functools import cache, partial
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from motet.kernels.reference.attention import rope_table
-from motet.kernels.rows import MAX_CHUNK, Frames, Region, Rows, StateLayout
+from motet.kernels.rows import MAX_CHUNK, Block, Frames, Region, Rows, StateLayout
 from motet.models.checkpoint import Weights
+from motet.models.clip_encoder import ClipEncoder
 from motet.models.model import Codec
 from motet.models.moss_tts.config import CodecConfig, Config, Patch, TransformerConfig
 from motet.models.moss_tts.quantiser import Quantiser
 from motet.models.moss_tts.transformer import Transformer
 from motet.models.placement import Placement
-from motet.models.prompt import EncodedClip, Samples
+from motet.models.prompt import EncodedClip, Ids
 
 CLIP_LEVEL_DB = -20.0
 MAX_GAIN_DB = 3.0
@@ -65,12 +66,13 @@ class MossCodec(Codec):
         return x.float().view(-1, self._hop)
 
 
-class ClipEncoder:
-    """Runs on the plain kernels, so that no length of clip has to wait for a compile."""
+class MossClipEncoder(ClipEncoder):
+    """It is causal, so nothing after the clip matters. It runs on the plain kernels."""
 
     def __init__(self, config: CodecConfig, w: Weights, quantiser: Quantiser, ropes: Ropes) -> None:
+        self.device = w.device
+        self.parts = (self._codes,)
         self._hop = config.hop
-        self._device = w.device
         self._quantiser = quantiser
         placement = Placement(w.device)
         self._stages = [
@@ -78,15 +80,15 @@ class ClipEncoder:
             for i, c in enumerate(config.encoder)
         ]
 
-    def __call__(self, samples: Samples) -> EncodedClip:
-        return EncodedClip(self._quantiser.codes(self.latent(samples)).int().cpu().numpy())
+    def assemble(self, outputs: Sequence[Ids], length: int) -> EncodedClip:
+        return EncodedClip(outputs[0][: length // self._hop])
 
-    def latent(self, samples: Samples) -> Tensor:
+    def latent(self, samples: Tensor, length: Tensor) -> Tensor:
         """[frames, channels]. A last, partial frame counts towards the loudness only."""
         frames = len(samples) // self._hop
-        x = torch.from_numpy(_levelled(samples)[: frames * self._hop, None]).to(self._device)
-        positions = torch.arange(frames, dtype=torch.int32, device=self._device)
-        rows = Rows(slots=torch.zeros_like(positions), positions=positions)
+        x = _levelled(samples, length)[: frames * self._hop, None]
+        positions = torch.arange(frames, dtype=torch.int32, device=self.device)
+        rows = _OneRun(slots=torch.zeros_like(positions), positions=positions)
         for stage in self._stages:
             if isinstance(stage, Patch):
                 x = x.unflatten(0, (-1, stage.size)).transpose(1, 2).flatten(1)
@@ -95,14 +97,28 @@ class ClipEncoder:
                 x = stage(x, rows, [page] * len(stage.layers))
         return x
 
-
-def _levelled(samples: Samples) -> Samples:
-    level = 10 * np.log10(np.mean(np.square(samples, dtype=np.float64)) + 1e-9)
-    gain = float(np.clip(CLIP_LEVEL_DB - level, -MAX_GAIN_DB, MAX_GAIN_DB))
-    return samples * np.float32(10 ** (gain / 20))
+    def _codes(self, samples: Tensor, length: Tensor) -> Tensor:
+        return self._quantiser.codes(self.latent(samples, length)).int()
 
 
-def load_codec(config: Config, w: Weights, placement: Placement) -> tuple[MossCodec, ClipEncoder]:
+class _OneRun(Rows):
+    """The rows of one stream, from position 0. Their block is known without reading the device."""
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        count, zero = len(self.positions), self.positions[:1].long()
+        return [Block(slice(0, count), 1, count, slots=zero, starts=zero, end=count)]
+
+
+def _levelled(samples: Tensor, length: Tensor) -> Tensor:
+    level = 10 * (samples.square().sum() / length + 1e-9).log10()
+    gain = (CLIP_LEVEL_DB - level).clamp(-MAX_GAIN_DB, MAX_GAIN_DB)
+    return samples * (gain * (math.log(10) / 20)).exp()
+
+
+def load_codec(
+    config: Config, w: Weights, placement: Placement
+) -> tuple[MossCodec, MossClipEncoder]:
     table = cache(rope_table)  # The halves run at the same rates.
 
     def ropes(device: torch.device, c: TransformerConfig) -> Tensor:
@@ -115,6 +131,6 @@ def load_codec(config: Config, w: Weights, placement: Placement) -> tuple[MossCo
         return there.under(name), quantiser, partial(ropes, device)
 
     codec = MossCodec(config.codec, *half("decoder", placement.device), placement)
-    encoder = ClipEncoder(config.codec, *half("encoder", placement.offload_device))
+    encoder = MossClipEncoder(config.codec, *half("encoder", placement.offload_device))
     w.finish()
     return codec, encoder

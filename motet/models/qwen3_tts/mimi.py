@@ -18,6 +18,7 @@ from motet.models.layers.whole import (
     layer_norm,
     nearest,
     residual,
+    within,
 )
 
 DEFAULTS = {  # Mimi's own, for the keys that a config may leave out
@@ -51,9 +52,9 @@ def _causal(
     return lambda x: layer(F.pad(x, (left, -x.shape[1] % stride), mode))
 
 
-def _convolutions(c: Mapping[str, Any], w: Weights) -> Layer:
-    """A layer's name is its place in the list, in which the activations count too."""
-    width = c["num_filters"]
+def _convolutions(c: Mapping[str, Any], w: Weights) -> list[tuple[Layer, int]]:
+    """List the layers, each with its stride. A layer's name is its place in the list."""
+    width, strides = c["num_filters"], {}
     layers = [_causal(w, "0", width, 1, c["kernel_size"])]
     for ratio in reversed(c["upsampling_ratios"]):
         for depth in range(c["num_residual_layers"]):
@@ -62,11 +63,12 @@ def _convolutions(c: Mapping[str, Any], w: Weights) -> Layer:
             first = _causal(block, "1", inner, width, c["residual_kernel_size"], dilation=dilation)
             layers.append(residual(F.elu, first, F.elu, _causal(block, "3", width, inner, 1)))
         layers.append(F.elu)
+        strides[len(layers)] = ratio
         layers.append(_causal(w, str(len(layers)), 2 * width, width, 2 * ratio, stride=ratio))
         width *= 2
     layers.append(F.elu)
-    last = _causal(w, str(len(layers)), c["hidden_size"], width, c["last_kernel_size"])
-    return chain(*layers, last)
+    layers.append(_causal(w, str(len(layers)), c["hidden_size"], width, c["last_kernel_size"]))
+    return [(layer, strides.get(place, 1)) for place, layer in enumerate(layers)]
 
 
 class _TransformerLayer:
@@ -151,12 +153,21 @@ class MimiEncoder:
             )
         ]
 
-    def __call__(self, samples: Tensor) -> Tensor:
-        """[samples] to [frames, codebooks]. The last frame may be a part of one."""
-        x = self.convolutions(samples[None]).T
+    def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
+        """[samples] to [frames, codebooks]. The clip's last frame may be a part of one.
+
+        Every layer is causal, so what follows the clip matters only in its last, partial stride.
+        """
+        x = samples[None]
+        for layer, stride in self.convolutions:
+            if stride > 1:
+                x, length = x * within(x, length), (length + stride - 1) // stride
+            x = layer(x)
+        x = x.T
         rope = rope_table(len(x), self.head_dim, self.theta, x.device)
         visible = x.new_ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - self.window)
         for layer in self.layers:
             x = layer(x, rope, visible)
-        x = self.halve(x.T)
+        steps = torch.arange(len(x), device=x.device)
+        x = self.halve(x[steps.minimum(length - 1)].T)  # this layer pads with the clip's last step
         return torch.stack([codes for quantiser in self.quantisers for codes in quantiser(x)], 1)

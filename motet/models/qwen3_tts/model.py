@@ -114,9 +114,9 @@ def load(
     )
     encode, device = None, placement.offload_device
     if model.clones:
-        from motet.models.qwen3_tts.encoder import ClipEncoder
+        from motet.models.qwen3_tts.encoder import QwenClipEncoder
 
-        encode = ClipEncoder(config, codec_config, weights.on(device), codec_weights.on(device))
+        encode = QwenClipEncoder(config, codec_config, weights.on(device), codec_weights.on(device))
     else:
         weights.skip_under("speaker_encoder")  # A fine-tune of a Base checkpoint may have kept it.
         codec_weights.skip_under("encoder")

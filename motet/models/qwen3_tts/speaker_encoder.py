@@ -1,7 +1,6 @@
 """The speaker encoder of Base checkpoints: an ECAPA-TDNN, from a clip's mel to one vector."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motet.models.checkpoint import Weights
-from motet.models.layers.whole import Layer, chain, conv
+from motet.models.layers.whole import chain, conv
 
 WINDOW, HOP, HIGHEST_HZ = 1024, 256, 12_000
 
@@ -39,16 +38,35 @@ def mel_filters(count: int, sample_rate: int) -> Tensor:
     return torch.from_numpy(np.stack(triangles)).float()
 
 
-def _tdnn(w: Weights, name: str, out: int, width: int, taps: int = 1, dilation: int = 1) -> Layer:
+class _Span:
+    """The first `length` of so many steps, which are the clip's. The others must not count."""
+
+    def __init__(self, steps: int, length: Tensor) -> None:
+        self.inside = torch.arange(steps, device=length.device) < length
+        self.weights = self.inside / length
+        """[steps]: a sum with these weights is the mean over the clip."""
+        self._last = length - 1
+        self._mirrors: dict[int, Tensor] = {}
+
+    def reflect(self, x: Tensor, reach: int) -> Tensor:
+        """Pad [width, steps] by `reach` on each side, with the clip's mirror images."""
+        if not reach:
+            return x
+        if reach not in self._mirrors:
+            places = torch.arange(-reach, x.shape[1] + reach, device=x.device).abs()
+            self._mirrors[reach] = (self._last - (self._last - places).abs()).clamp(min=0)
+        return x.index_select(1, self._mirrors[reach])
+
+
+def _tdnn(
+    w: Weights, name: str, out: int, width: int, taps: int = 1, dilation: int = 1
+) -> Callable[[Tensor, _Span], Tensor]:
+    layer = conv(w, f"{name}.conv", out, width, taps, dilation=dilation)
     reach = (taps - 1) * dilation // 2
-    return chain(
-        partial(F.pad, pad=(reach, reach), mode="reflect"),
-        conv(w, f"{name}.conv", out, width, taps, dilation=dilation),
-        F.relu,
-    )
+    return lambda x, span: layer(span.reflect(x, reach)).relu_()
 
 
-def _moments(z: Tensor, weights: Tensor | float) -> Tensor:
+def _moments(z: Tensor, weights: Tensor) -> Tensor:
     """[2 * channels, 1]: the weighted mean over time, then the deviation."""
     mean = (weights * z).sum(1, keepdim=True)
     variance = (weights * (z - mean).square()).sum(1, keepdim=True)
@@ -75,12 +93,12 @@ class _Block:
             torch.sigmoid,
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        parts = list(self.first(x).chunk(len(self.slices) + 1))
+    def __call__(self, x: Tensor, span: _Span) -> Tensor:
+        parts = list(self.first(x, span).chunk(len(self.slices) + 1))
         for j, layer in enumerate(self.slices, start=1):
-            parts[j] = layer(parts[j] + parts[j - 1] if j > 1 else parts[j])
-        y = self.second(torch.cat(parts))
-        return x + y * self.gate(y.mean(1, keepdim=True))
+            parts[j] = layer(parts[j] + parts[j - 1] if j > 1 else parts[j], span)
+        y = self.second(torch.cat(parts), span)
+        return x + y * self.gate(y @ span.weights[:, None])
 
 
 class SpeakerEncoder:
@@ -93,27 +111,26 @@ class SpeakerEncoder:
         self.first = _tdnn(w, "blocks.0", channels[0], c["mel_dim"], taps[0], dilations[0])
         self.blocks = [_Block(c, w.under(f"blocks.{i}"), i) for i in range(1, len(channels) - 1)]
         self.merge = _tdnn(w, "mfa", width, sum(channels[1:-1]), taps[-1], dilations[-1])
-        self.score = chain(
-            _tdnn(w, "asp.tdnn", narrow, 3 * width),
-            torch.tanh,
-            conv(w, "asp.conv", width, narrow, 1),
-        )
+        self.summarize = _tdnn(w, "asp.tdnn", narrow, 3 * width)
+        self.score = chain(torch.tanh, conv(w, "asp.conv", width, narrow, 1))
         self.out = conv(w, "fc", c["enc_dim"], 2 * width, 1)
 
-    def __call__(self, samples: Tensor) -> Tensor:
-        """[samples] to [enc_dim]."""
-        x, outputs = self.first(self.mel(samples)), []
+    def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
+        """[samples], of which the first `length` are the clip, to [enc_dim]."""
+        mel = self.mel(samples, length)
+        span = _Span(mel.shape[1], length // HOP)
+        x, outputs = self.first(mel, span), []
         for block in self.blocks:
-            x = block(x)
+            x = block(x, span)
             outputs.append(x)
-        z = self.merge(torch.cat(outputs))
-        overall = _moments(z, 1 / z.shape[1]).expand(-1, z.shape[1])
-        return self.out(_moments(z, self.score(torch.cat([z, overall])).softmax(1)))[:, 0]
+        z = self.merge(torch.cat(outputs), span)
+        overall = _moments(z, span.weights).expand(-1, z.shape[1])
+        scores = self.score(self.summarize(torch.cat([z, overall]), span))
+        return self.out(_moments(z, scores.where(span.inside, -torch.inf).softmax(1)))[:, 0]
 
-    def mel(self, samples: Tensor) -> Tensor:
+    def mel(self, samples: Tensor, length: Tensor) -> Tensor:
         """[filters, samples // HOP], the logarithm of magnitudes."""
-        edge = (WINDOW - HOP) // 2
-        padded = F.pad(samples[None], (edge, edge), mode="reflect")[0]
+        padded = _Span(len(samples), length).reflect(samples[None], (WINDOW - HOP) // 2)[0]
         bins = torch.stft(
             padded, WINDOW, HOP, window=self.window, center=False, return_complex=True
         )

@@ -2,7 +2,9 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
+from motet.models.clip_encoder import whole_length
 from tests.goldens import cases_of
 from tests.models import driving
 
@@ -13,9 +15,9 @@ CHECKPOINTS = list(dict.fromkeys(case.checkpoint for case in CASES))
 @pytest.mark.parametrize("case", [case for case in CASES if case.clip_path], ids=str)
 def test_clips_encode_as_in_the_official_codec(case):
     encode = driving.load(case.checkpoint)[1].encode
-    np.testing.assert_allclose(
-        encode.latent(case.clip_samples), case.tensors["ref_latent"], atol=1e-5
-    )
+    clip = torch.from_numpy(case.clip_samples)
+    latent = encode.latent(clip, whole_length(clip))
+    np.testing.assert_allclose(latent, case.tensors["ref_latent"], atol=1e-5)
     np.testing.assert_array_equal(encode(case.clip_samples).codes, case.tensors["ref_codes"])
 
 

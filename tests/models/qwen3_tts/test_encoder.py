@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from motet.models.checkpoint import BlankWeights, Weights
+from motet.models.clip_encoder import whole_length
 from motet.models.qwen3_tts.mimi import MimiEncoder
 from motet.models.source import read_json
 from tests import goldens
@@ -20,7 +21,8 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("case", CLONES, ids=str)
 def test_mel_and_speaker_vector_match(case):
     encode = driving.load(case.checkpoint)[1].encode
-    mel = encode.speaker.mel(torch.from_numpy(case.clip_samples))
+    clip = torch.from_numpy(case.clip_samples)
+    mel = encode.speaker.mel(clip, whole_length(clip))
     assert_close(mel.T[:4].numpy(), case.tensors["mel_head"], atol=2e-5, rtol=1e-5)
     vector = encode(case.clip_samples).vector
     assert_close(vector, case.tensors["speaker_embedding"], atol=1e-5, rtol=1e-5)
@@ -66,6 +68,6 @@ def test_a_clip_longer_than_the_attention_window_gives_the_codes_of_transformers
     clip = torch.from_numpy(CLONES[0].clip_samples)
     with torch.inference_mode():
         expected = mimi.encode(clip[None, None]).audio_codes[0].T
-    codes = MimiEncoder(config, Weights(folder, CPU))(clip)
+    codes = MimiEncoder(config, Weights(folder, CPU))(clip, whole_length(clip))
     assert_close(codes, expected[:, : config["encoder_valid_num_quantizers"]])
     assert (codes.numpy() != driving.load(BASE)[1].encode(clip.numpy()).codes).any()
