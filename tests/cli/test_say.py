@@ -103,3 +103,13 @@ def test_a_voice_is_overwritten_only_with_replace_and_a_misspelt_preset_is_caugh
     with pytest.raises(MotetError, match="--replace"):
         create("--preset", "vivian")
     assert "Stored 'x'" in create("--preset", "vivian", "--replace").stdout
+
+
+@pytest.mark.slow
+def test_subtitles_hold_the_text_and_end_with_the_audio(tmp_path):
+    say(TEXT, "-o", tmp_path / "a.wav", "--subtitles", tmp_path / "a.vtt")
+    header, *cues = (tmp_path / "a.vtt").read_text("utf-8").strip().split("\n\n")
+    _, times, texts = zip(*(cue.split("\n") for cue in cues), strict=True)
+    assert header == "WEBVTT" and " ".join(texts) == TEXT and len(texts) == 2
+    with wave.open(str(tmp_path / "a.wav")) as file:
+        assert float(times[-1][-6:]) == pytest.approx(file.getnframes() / 24000, abs=0.6)

@@ -1,5 +1,13 @@
-"""English texts for measuring word times. Neither `demo` nor the aligner was fitted on them."""
+"""The demo model's word times, against forced alignment by wav2vec2."""
 
+import numpy as np
+import pytest
+
+from tests.forced_alignment import word_starts
+
+pytestmark = pytest.mark.slow
+
+# The aligner's numbers were not fitted on these texts.
 SENTENCES = [
     "Your order left our warehouse this morning and should arrive on Thursday.",
     "I can move the appointment to next week, if that suits you better.",
@@ -37,3 +45,16 @@ PARAGRAPHS = [
     "this simple language.",
 ]
 NUMBERS = {"11": "eleven", "12": "twelve", "15": "fifteen", "30": "thirty"}
+
+
+@pytest.mark.parametrize("texts", [SENTENCES, PARAGRAPHS], ids=["sentences", "paragraphs"])
+def test_word_starts_are_close_to_forced_alignment(demo, texts):
+    errors = []
+    for text in texts:
+        speech = demo.say(text, language="en", seed=0, word_timestamps=True)
+        assert [word.word for word in speech.words] == text.split()
+        reference = word_starts(speech.audio, [NUMBERS.get(word, word) for word in text.split()])
+        errors += list(1000 * np.abs([word.start for word in speech.words] - reference))
+    mean, p95 = np.mean(errors), np.percentile(errors, 95)
+    print(f"{len(errors)} words are off by {mean:.0f} ms on average, and {p95:.0f} ms at p95")
+    assert mean <= 50 and p95 <= 200
