@@ -4,8 +4,9 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
+from urllib.parse import quote
 
 from motet.errors import RequestError
 from motet.server.errors import STATUS
@@ -33,6 +34,7 @@ class RequestMetrics:
         self._output: Output | None = None
         self._began: float | None = None
         self._characters = 0
+        self._ignored = ""
         self._first_audio_seconds: float | None = None
         self._underran = self._ended = False
 
@@ -53,6 +55,10 @@ class RequestMetrics:
 
     def watch(self, output: Output) -> None:
         self._output = output
+
+    def note_ignored(self, fields: Sequence[str]) -> None:
+        """Name fields in the log line, for a protocol that has no other place for them."""
+        self._ignored = ",".join(quote(name, safe="") for name in fields)
 
     def count(self, audio: Audio) -> None:
         """Note that this audio of the watched output is being sent."""
@@ -88,7 +94,7 @@ class RequestMetrics:
         guards = self._output.utterance.guard_stops if self._output else []
         logger.info(
             "id=%s transport=%s voice=%s characters=%d first_audio_ms=%s audio_seconds=%.2f"
-            " outcome=%s%s%s%s",
+            " outcome=%s%s%s%s%s",
             self._id,
             self._transport,
             json.dumps(voice, ensure_ascii=False) if " " in voice else voice,
@@ -99,6 +105,7 @@ class RequestMetrics:
             f" code={code}" if code else "",
             f" guards={','.join(sorted(set(guards)))}" if guards else "",
             " underrun=true" if self._underran else "",
+            f" ignored={self._ignored}" if self._ignored else "",
         )
         self._on_end(self)
 

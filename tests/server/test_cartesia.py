@@ -139,6 +139,7 @@ async def test_a_context_is_one_stream_with_one_clock(puppet, caplog):
     assert starts[0] < starts[1] < 1.6 <= starts[2] < 2.4 <= starts[3] < 3.2
     flushed = types(events).index("flush_done")
     assert [event["flush_id"] for event in events[:-1]] == [1] * (flushed + 1) + [2, 2]
+    assert "ignored=a%20hint" in caplog.text
 
 
 async def test_an_unfinished_sentence_waits_for_the_buffer_delay(puppet):
@@ -185,14 +186,14 @@ async def test_a_context_waits_for_no_other_and_a_cancel_ends_it_in_silence(pupp
         assert await pending(client) == [] and old not in puppet.running
 
 
-@pytest.mark.parametrize("cause", ["message", "engine"])
+@pytest.mark.parametrize("cause", [5, "a" * 20_000, "engine"], ids=["type", "length", "engine"])
 async def test_an_error_ends_its_own_context_and_no_other(puppet, cause):
     async with bare(puppet, SOCKET) as client:
         await send(client, "good", "Hello.")
         good = await puppet.submitted()
         await send(client, "bad", "One. Tw", more=True)
         bad = await puppet.submitted()
-        puppet.fail(bad) if cause == "engine" else await send(client, "bad", 5, more=True)
+        puppet.fail(bad) if cause == "engine" else await send(client, "bad", cause, more=True)
         error = await client.next()
         assert (error["type"], error["context_id"], error["done"]) == ("error", "bad", False)
         await send(client, "bad", "o. Three. ", more=True)

@@ -31,8 +31,8 @@ class GenerationConfig(Fields):
     emotion: str | None = Field(default=None, max_length=100)
 
     def style(self, capabilities: Capabilities) -> dict[str, Any]:
-        """Return motet's fields. Where instructions design the voice, they cannot set a mood."""
-        takes_mood = "instructions" in capabilities.supports and not capabilities.designs_voices
+        """Return motet's fields. On a model with no presets, instructions change who speaks."""
+        takes_mood = "instructions" in capabilities.supports and capabilities.voices
         instructions = f"Sound {self.emotion}." if self.emotion and takes_mood else None
         return {"speed": self.speed, "volume": self.volume, "instructions": instructions}
 

@@ -35,10 +35,9 @@ class CartesiaSession(ContextSession):
             self._cancel(id)
             return
         text = given.transcript or ""
-        self.check_length(len(text), "transcript")
         if not (context := await self._context_for(id, given, message)):
             return
-        context.write(text)
+        context.write(text, "transcript")
         delay = given.max_buffer_delay_ms
         if given.flush or (given.more and delay == 0):
             context.flush(answered=bool(given.flush))

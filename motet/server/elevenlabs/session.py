@@ -95,11 +95,10 @@ class MultiStreamSession(ContextSession):
     async def _take_text(self, id: str | None, given: SocketMessage) -> None:
         context = self.find(id)
         if given.text and not self._closing:  # an empty text only keeps the socket alive
-            self.check_length(len(given.text), "text")
             if not context or context.ended:
                 speech = await self.settle(given.translate(self._voice, self._query, timed=True))
                 context = self.begin_turn(id, speech, _Messages(id, self._query))
-            context.write(given.text)
+            context.write(given.text, "text")
         if context and (given.flush or self._query.auto_mode):
             context.flush()
 

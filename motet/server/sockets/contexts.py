@@ -86,6 +86,7 @@ class Context:
         output = service.output(utterance, "stream", speech.spec)
         request_metrics = self._session.track()
         request_metrics.watch(output)
+        request_metrics.note_ignored(resolved.ignored)
         self._parts.append(_Part(output, request_metrics, translator))
         self.speech, self.ended = speech, False
 
@@ -95,8 +96,10 @@ class Context:
         self.end()
         self.begin(speech, self._parts[-1].translator)
 
-    def write(self, text: str) -> None:
-        self._parts[-1].output.utterance.write(text)
+    def write(self, text: str, field: str) -> None:
+        utterance = self._parts[-1].output.utterance
+        self._session.check_length(utterance.would_add(text), field)
+        utterance.write(text)
         self._unflushed = self._unflushed or bool(text.strip())
         self._active_at = time.monotonic()
 
