@@ -238,8 +238,8 @@ def _usage_line(usage: Usage, result: Result) -> str:
     busiest = max(usage.client_cores)
     line = f"Cores used: client {sum(usage.client_cores):.2f} (busiest process {busiest:.2f})"
     if cores := usage.server_cores.values():
-        each = " ".join(f"{value:.2f}" for value in cores if value)
-        line += f", server {sum(cores):.2f} ({each or 'idle'})"
+        each = " ".join(f"{value:.2f}" for value in cores)
+        line += f", server {sum(cores):.2f} ({each})"
     if busiest > _SATURATED_CORES:
         line += ". The client was saturated, so its times are late: add --processes"
     if usage.generated_audio_seconds_per_second is not None:

@@ -70,6 +70,6 @@ def _module(pid: int) -> str:
     """Return the part of motet that a process runs, as far as its command line shows."""
     with contextlib.suppress(OSError):
         command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-        if module := re.search(r"motet(\.\w+)+", command):
-            return module[0]
+        if modules := re.findall(r"motet(?:\.\w+)+", command):
+            return str(modules[-1])
     return "motet"

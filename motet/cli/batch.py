@@ -76,8 +76,10 @@ class _Display:
     def on_bad_row(self, line: int, error: str) -> None:
         self._say(f"Line {line}: {error}")
 
-    def on_planned(self, tally: "Tally") -> None:
+    def on_planned(self, tally: "Tally", ignored: set[str]) -> None:
         self._plan = tally
+        if ignored:
+            self._say(f"Ignored, as they are not fields: {', '.join(map(repr, sorted(ignored)))}.")
         if tally.to_do:
             self._say(f"Rows to make: {tally.to_do:,}. Already made: {tally.done:,}.")
 

@@ -27,7 +27,7 @@ MOST_CLIPS = 64
 class Observer(Protocol):
     def on_bad_row(self, line: int, error: str) -> None: ...
 
-    def on_planned(self, tally: Tally) -> None:
+    def on_planned(self, tally: Tally, ignored: set[str]) -> None:
         """Every row has been checked. If any is to be made, the model is loaded next."""
 
     def on_started(self) -> None:
@@ -56,7 +56,7 @@ async def run_batch(
             await asyncio.sleep(0)  # Ctrl-C takes effect only here.
         folder.reuse_moved_rows()
         folder.write_manifest()
-        observer.on_planned(tally := folder.tally())
+        observer.on_planned(tally := folder.tally(), parser.ignored)
         if tally.to_do:
             try:
                 async with synthesizer as started:

@@ -1,13 +1,14 @@
 """Reads the records of a JSON Lines or CSV file, one at a time."""
 
 import csv
+import difflib
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -127,20 +128,27 @@ def _split_header(header: str, path: Path) -> tuple[str, list[str]]:
     for column in filter(None, columns):
         if columns.count(column) > 1:
             raise MotetError(f"{path} has two columns named {column!r}. Remove one.")
-        if not _is_field(column):
-            raise MotetError(
-                f"The column {column!r} of {path} is not 'id' or a request field. "
-                "Rename it or remove it."
-            )
+        is_field(column)  # A misspelt column is one error here, and not one for every row.
     return delimiter, columns
 
 
-def _is_field(name: str) -> bool:
-    if name == "id" or name in SpeechRequest.model_fields:
+@lru_cache(maxsize=1024)
+def is_field(name: str) -> bool:
+    """Whether a name is `id` or a request field. Others are the user's own, such as notes.
+
+    A name that is nearly a field's raises `MotetError`, since ignoring it would change the speech.
+    """
+    known = ["id", *SpeechRequest.model_fields]
+    try:
+        if name in known or not Options.parse({name: ""}).unknown_fields:
+            return True
+    except RequestError:  # Only a name that requests know, such as an alias, has wrong values.
         return True
-    with suppress(RequestError):  # Only a known name, such as an alias, can have a wrong value.
-        return not Options.parse({name: ""}).unknown_fields
-    return True
+    if meant := difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.8):
+        raise MotetError(
+            f"There is no field {name!r}. Write {meant[0]!r}, or give it a name that is less alike."
+        )
+    return False
 
 
 def _table_record(line: int, columns: list[str], cells: list[str], delimiter: str) -> Record:

@@ -11,12 +11,13 @@ from typing import Any
 from motet.engine.settings import Settings
 from motet.errors import MotetError, invalid
 from motet.library.asynchronous import parse_options
-from motet.library.batch.reading import Record
+from motet.library.batch.reading import Record, is_field
 from motet.speech.request import MAX_INPUT, Options
 from motet.voices.store import VoiceStore
 
 _LONGEST_ID = 200  # bytes, since most file systems allow 255 in a name
 _LONGEST_PATH = 4096  # A longer `ref_audio` is base64.
+_MOST_IGNORED = 16
 _VOICE_FIELDS = frozenset({"voice", "speaker", "ref_audio", "references"})
 _DELIVERY_FIELDS = ("stream", "stream_format")
 """A saved HTTP request may have these, which mean nothing for a file."""
@@ -47,6 +48,8 @@ class RowParser:
     def __init__(
         self, defaults: dict[str, Any], base: Path, settings: Settings, voices_dir: Path | None
     ) -> None:
+        self.ignored: set[str] = set()
+        """Some of the names in the rows that are not fields."""
         self._defaults = parse_options(defaults).model_dump(exclude_unset=True)
         self._base = base
         self._model = [_identity(settings.model), _identity(settings.codec)]
@@ -61,6 +64,10 @@ class RowParser:
             id = _checked_id(fields.pop("id", f"{number:06}"))
             if record.problem:
                 raise MotetError(record.problem)
+            for name in [name for name in fields if not is_field(name)]:
+                del fields[name]
+                if len(self.ignored) < _MOST_IGNORED:
+                    self.ignored.add(name)
             text, options = self.request(fields)
             extension = f".{options.response_format}"
             file = id if id.lower().endswith(extension) else id + extension

@@ -109,7 +109,8 @@ async def test_each_row_gets_a_file_and_a_line_of_the_manifest(batch):
         ({"input": " "}, "no text"),
         ({"input": "x" * 20_001}, "20,000"),
         ({"speed": 9}, "'speed'"),
-        ({"vocie\ud83c": "ryan"}, "'"),
+        ({"vocie": "ryan"}, "Write 'voice'"),
+        ({"ref_audio": "\ud83c"}, "'ref_audio'"),
         ({"ref_audio": "missing.wav"}, "missing.wav"),
         ({"voice": "nobody"}, "no such voice"),
     ],
@@ -153,6 +154,12 @@ async def test_a_new_default_model_clip_or_stored_voice_is_a_change(batch):
     assert await batch.run(*rows) == ["Anna."]
     assert await batch.run(*rows, voice="eric") == ["Plain."]
     assert len(await batch.run(*rows, voice="eric", model="other")) == 3
+
+
+async def test_the_users_own_columns_are_named_and_are_no_change(batch):
+    await batch.run({"input": "One.", "remarks": "new", "speaker": "ryan"})
+    assert batch.observer.on_planned.call_args.args[1] == {"remarks"}
+    assert await batch.run({"input": "One.", "remarks": "checked", "voice": "ryan"}) == []
 
 
 async def test_a_rows_own_voice_outranks_the_default_clip(batch):
