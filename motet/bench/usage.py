@@ -1,4 +1,4 @@
-"""What a window of load cost: the CPU time of both sides, and the steps of the engine."""
+"""What a window of load cost: the CPU time of both sides, and the engine's output."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from motet.bench.target import Target
 
-_ROWS = re.compile(rb"^motet_batch_size_sum (\S+)$", re.MULTILINE)
+_FRAMES = re.compile(rb"^motet_frames_total (\S+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +31,14 @@ class ServerReading:
     at: float
     cpu_seconds: dict[str, float]
     frames: float | None
-    """The rows of all the engine's steps: one for each frame, and a few for each prompt."""
+    """How many frames of audio the engine has generated."""
 
     @classmethod
     def take(cls, pid: int | None, metrics_from: Target | None) -> "ServerReading":
         cpu_seconds = _cpu_seconds(pid) if pid else {}
         at = time.monotonic()
-        rows = _ROWS.search(metrics_from.get("/metrics") or b"") if metrics_from else None
-        return cls(at, cpu_seconds, float(rows[1]) if rows else None)
+        frames = _FRAMES.search(metrics_from.get("/metrics") or b"") if metrics_from else None
+        return cls(at, cpu_seconds, float(frames[1]) if frames else None)
 
     def cores_since(self, earlier: "ServerReading") -> dict[str, float]:
         return {

@@ -169,6 +169,7 @@ class Stats:
     waiting: int = 0
     kv_tokens_used: int = 0
     steps: int = 0
+    frames: int = 0
     preemptions: int = 0
     cached_positions: int = 0
     """Prompt positions that came from the prefix cache, in all."""

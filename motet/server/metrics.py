@@ -97,6 +97,7 @@ class SupervisorMetrics(_Registry):
         super().__init__()
         self.worker_restarts = self._counter("worker_restarts", "Workers that were replaced.")
         self._steps = self._counter("steps", "Steps of the engine.")
+        self._frames = self._counter("frames", "Frames of audio that the model has generated.")
         self._preemptions = self._counter("preemptions", "Streams that gave up their pages.")
         self._cached = self._counter("cached_positions", "Prompt positions from the prefix cache.")
         self._step_seconds = self._histogram("step_seconds", "The time of a step.", _STEPS)
@@ -116,6 +117,7 @@ class SupervisorMetrics(_Registry):
 
     def count(self, stats: Stats) -> None:
         self._steps.inc(stats.steps - self._stats.steps)
+        self._frames.inc(stats.frames - self._stats.frames)
         self._preemptions.inc(stats.preemptions - self._stats.preemptions)
         self._cached.inc(stats.cached_positions - self._stats.cached_positions)
         self._stats = stats

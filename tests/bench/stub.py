@@ -93,7 +93,7 @@ class Stub:
                     return
                 if head.startswith("GET"):  # a probe, or the metrics: 1,250 frames at each reading
                     self._served += 1250
-                    writer.write(b"HTTP/1.1 200 OK\r\n\r\nmotet_batch_size_sum %d\n" % self._served)
+                    writer.write(b"HTTP/1.1 200 OK\r\n\r\nmotet_frames_total %d\n" % self._served)
                     return
                 length = int(re.search(r"Content-Length: (\d+)", head)[1])
                 body = json.loads(await reader.readexactly(length))

@@ -19,10 +19,12 @@ from motet.bench.kinds import parse_kind
 from motet.bench.load import Load
 from motet.bench.target import Target
 from motet.bench.texts import TimedText
+from motet.bench.usage import ServerReading
 from motet.bench.workload import Workload
 from motet.errors import MotetError
 from tests.bench.stub import FRAME, TONE, b64
 from tests.bench.test_listener import wav_header
+from tests.servers import eventually
 
 SECOND = 48_000  # bytes
 SENTENCE = TimedText("The pilot found the keys.", 0.8)
@@ -193,7 +195,7 @@ async def test_a_stream_that_is_cut_while_its_player_waits_has_an_underrun(stub)
     [
         *("", "@mp3", "@mp3@sse", "@opus", "@aac", "@flac", "@wav@file", "@mulaw"),
         *("@sample_rate=16000", "@speed=1.1", "@socket", "@socket@mp3", "@realtime"),
-        "@realtime@alaw",
+        *("@realtime@alaw", "@cartesia", "@cartesia@mulaw"),
     ],
 )
 async def test_motet_is_heard_for_as_long_as_its_pcm_lasts(tiny_server, traits):
@@ -209,3 +211,17 @@ async def test_motet_is_heard_for_as_long_as_its_pcm_lasts(tiny_server, traits):
             assert (outcome.failure, outcome.detail) == (None, "")
             padding = outcome.audio_seconds - seconds  # A codec fills up its last frame.
             assert -0.001 < padding < (0.045 if "mp3" in traits or "aac" in traits else 0.001)
+
+
+def test_motets_metrics_give_the_frames_that_it_generated(tiny_server):
+    def frames():
+        tiny_server.wait_idle()
+        return ServerReading.take(None, Target.parse(tiny_server.url)).frames
+
+    steps = tiny_server.metric("steps_total")
+    tiny_server.speak(raw=True, max_new_tokens=1)  # Its report brings every earlier count with it.
+    eventually(lambda: tiny_server.metric("steps_total") > steps, "the engine has reported")
+    before = frames()
+    made = len(tiny_server.speak(raw=True, max_new_tokens=5).content) // FRAME
+    eventually(lambda: frames() >= before + made, "the frames are counted")
+    assert 0 < made <= frames() - before <= made + 1  # The first request's frame may come late.

@@ -54,6 +54,7 @@ class Batcher:
         """The step that is running, and at most one that is queued behind it."""
         self._events: list[m.Event] = []
         self._step_count = 0
+        self._frame_count = 0
         self._recent_steps: list[tuple[int, float]] = []
         self._chunks_may_be_ready = False
         self._opening = False
@@ -84,6 +85,7 @@ class Batcher:
             waiting=scheduler.admission.waiting,
             kv_tokens_used=(pool.pages - pool.available) * pool.page_size,
             steps=self._step_count,
+            frames=self._frame_count,
             preemptions=scheduler.preemptions,
             cached_positions=scheduler.cached_positions,
             primed_frames=self.vocoder.primed_frames,
@@ -185,6 +187,7 @@ class Batcher:
             if has_frame:
                 stream.codes += codes
                 stream.frames += 1
+                self._frame_count += 1
             if done or stream.settled == stream.max_steps:
                 self._drain(stream, "stop" if done else "length")
 
