@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Callable
 from typing import Self
@@ -18,9 +17,6 @@ from motet.models.source import Source
 STUCK_SECONDS = 60.0
 """A loaded engine reports every second. One that is silent for this long is taken for dead."""
 
-CPU_KERNELS_KEPT = 256
-"""On a CPU, torch compiles a convolution for each shape of batch, and by default keeps the last
-1,024. Batches come in so many shapes that this cache would grow by about 200 MB, for no gain."""
 
 logger = logging.getLogger("motet")
 
@@ -44,9 +40,7 @@ class EngineProcess:
     @classmethod
     async def start(cls, settings: Settings) -> Self:
         """Start it before the checkpoint is found, so that it imports torch in the meantime."""
-        caches = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # oneDNN's, and torch's
-        env = {name: os.environ.get(name, str(CPU_KERNELS_KEPT)) for name in caches}
-        return cls(await Child.start("motet.engine.core.process", settings, env))
+        return cls(await Child.start("motet.engine.core.process", settings))
 
     async def find(self, settings: Settings) -> Source:
         """Find the checkpoint. Raises `StartupError`.

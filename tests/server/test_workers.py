@@ -32,6 +32,8 @@ H100 = Loading("NVIDIA H100 80GB HBM3", 132)
 def shared(endless):
     with start_server(endless, "--workers", 2, "--max-streams", 2, "--max-queue", 0) as server:
         server.http.headers["connection"] = "close"  # so that only the tests' connections count
+        assert server.metric("requests_total") == 0, "a worker has counted its warm-up"
+        assert "id=" not in server.log()
         yield server
 
 

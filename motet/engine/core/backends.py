@@ -1,6 +1,7 @@
 """The back ends. Each is a device with its kernels, its kind of executor and its memory rule."""
 
 import logging
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -75,12 +76,20 @@ class CpuBackend(Backend):
 
     name = "cpu"
 
+    CONVOLUTIONS_KEPT = 16
+    """oneDNN prepares a convolution for each shape of batch, and by default keeps the last 1,024.
+    Batches come in so many shapes that this would add about 200 MB, and save no time."""
+
     def __init__(self, settings: Settings, device: torch.device) -> None:
         super().__init__(settings, device)
         if settings.quantize == "int8":
             self.kernels = Kernels(linear=Int8Linear)
         else:
             self.kernels = self.codec_kernels = Kernels(packs=PackedLinear.available())
+        # On other CPUs, and in bfloat16, the matmuls need that cache too.
+        if PackedLinear.available() and self.dtype == self.codec_dtype == torch.float32:
+            for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(cache, str(self.CONVOLUTIONS_KEPT))
 
 
 class GpuBackend(Backend):

@@ -24,9 +24,6 @@ from motet.engine.messages import (
     takes_a_place,
 )
 
-HEARTBEAT_SECONDS = 1.0
-"""The longest wait for a command. An idle loop reports each time it wakes."""
-
 
 class _Peer:
     """One socket. Sending never waits: what the socket will not take at once is left to a thread.
@@ -132,7 +129,7 @@ class Link:
 
         Each socket is read once, so that a flood of commands cannot keep the loop from its steps.
         """
-        ready = self._poll.poll(1000 * (HEARTBEAT_SECONDS if timeout is None else timeout))
+        ready = self._poll.poll(None if timeout is None else timeout * 1000)
         if not ready:
             return []
         commands: list[Any] = []

@@ -1,11 +1,10 @@
 """A worker's process: a whole front end, for the connections that the supervisor passes to it."""
 
 import asyncio
-import contextlib
 import gc
-import importlib
 import math
 import socket
+import traceback
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any
@@ -21,6 +20,7 @@ from motet.server.app import create_app
 from motet.server.logs import configure_logging
 from motet.server.options import ServerOptions
 from motet.server.processes import messages as m
+from motet.server.processes.warm_up import warm_routes, warm_speech
 from motet.server.state import ServerState
 from motet.server.web import WebServer
 from motet.speech.service import SpeechService
@@ -39,7 +39,7 @@ def main(supervisor: socket.socket, options: ServerOptions) -> None:
 
 class Worker:
     def __init__(self, options: ServerOptions) -> None:
-        self._idle_unload = options.idle_unload
+        self._options = options
         self._engine = Engine(options.engine)
         lexicon = Lexicon(options.pronunciations) if options.pronunciations else None
         speech = SpeechService(self._engine, VoiceStore(options.voices_dir), lexicon)
@@ -52,6 +52,7 @@ class Worker:
 
     async def run(self, supervisor: socket.socket) -> None:
         self._web.config.load()
+        await warm_routes(self._serve, self._options.access, self._server.metrics)
         self._supervisor = Endpoint(supervisor, self._receive)
         self._supervisor.send(m.Listening())
         self._start(self._report_closed_connections())
@@ -65,8 +66,8 @@ class Worker:
                 self._start(self._prepare(message.source))
             case m.EngineLoaded():
                 self._engine.attach(message.info, self._supervisor.take_socket())
-                if self._idle_unload is not None:
-                    self._start(self._release_engine_when_idle(self._idle_unload))
+                if self._options.idle_unload is not None:
+                    self._start(self._release_engine_when_idle(self._options.idle_unload))
             case m.EngineUnloaded():
                 self._engine.attach(message.info, None)
                 self._start(self._ask_for_engine_when_needed())
@@ -94,18 +95,21 @@ class Worker:
         task.add_done_callback(self._tasks.discard)
 
     async def _adopt(self, connection: socket.socket | None) -> None:
-        """Serve a connection as if uvicorn had accepted it."""
+        if connection:
+            await self._serve(connection)
+        self._adopted += 1
+
+    async def _serve(self, connection: socket.socket) -> None:
+        """Begin to serve a connection, as if uvicorn had accepted it."""
         config, state = self._web.config, self._web.server_state
 
         def protocol() -> asyncio.Protocol:
             return config.http_protocol_class(config=config, server_state=state, app_state={})  # type: ignore[call-arg]
 
-        if connection:
-            try:
-                await asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
-            except OSError:  # the client has already gone
-                connection.close()
-        self._adopted += 1
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
+        except OSError:  # the client has already gone
+            connection.close()
 
     async def _report_closed_connections(self) -> None:
         reported = 0
@@ -119,11 +123,11 @@ class Worker:
     async def _prepare(self, source: Source) -> None:
         try:
             await self._engine.prepare(source)
-        except StartupError as error:
-            self._supervisor.send(Fatal(str(error)))
+            await warm_speech(self._server.speech)
+        except Exception as error:
+            expected = isinstance(error, StartupError)
+            self._supervisor.send(Fatal(str(error) if expected else traceback.format_exc()))
             return
-        with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
-            importlib.import_module("motet.audio.ffmpeg")  # now, and not while streams wait
         # A collection stops every stream, so the young ones are kept small and the full ones rare.
         gc.freeze()
         gc.set_threshold(2000, 3, 200)
