@@ -1,7 +1,7 @@
 """Every change that motet makes to uvicorn's insides.
 
 Both protocol classes report to a `Connection`, which enforces the limits. Each other change names
-the fault that it mends, and `tests/server/test_connections.py` has a test that shows that fault.
+the fault that it mends, which `test_connections.py` or `test_limits.py` shows.
 """
 
 import asyncio

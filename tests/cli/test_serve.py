@@ -130,3 +130,15 @@ def test_an_unwritable_cache_is_named(tmp_path):
     with socket.socket() as hub:
         hub.bind(("127.0.0.1", 0))
         assert str(tmp_path / "file") in failure("some/model", **hub_at(hub, tmp_path / "file"))
+
+
+@pytest.mark.parametrize(("flags", "env"), [(["--api-key", ""], {}), ([], {"MOTET_API_KEY": ""})])
+def test_an_empty_key_stops_the_start(flags, env):
+    assert "The API key is empty" in failure(TINY, *flags, **env)
+
+
+def test_origins_come_from_repeated_flags_or_from_the_variable(parsed):
+    origins = ["http://localhost:5173", "moz-extension://1234"]
+    flagged = parsed("--allow-origin", origins[0], "--allow-origin", origins[1])
+    assert flagged.access == parsed(MOTET_ALLOW_ORIGIN=" ".join(origins)).access
+    assert flagged.access.allowed_origins == set(origins)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+import struct
 
 import pytest
 from websockets.asyncio.client import connect
@@ -131,9 +132,23 @@ async def test_a_pipeline_has_a_limit(dial):
 
 
 async def test_a_hang_up_after_a_large_body_is_noticed(puppet, dial):
-    caller = await dial(head(100 * KIB) + BODY.ljust(100 * KIB))
+    caller = await dial(head(66 * KIB))
+    await until(lambda: not puppet.service.idle)
+    caller.send(BODY.ljust(66 * KIB))  # uvicorn pauses reading at 64 KiB
     id = await puppet.submitted()
     caller.transport.close()
+    assert await puppet.command(Cancel) == Cancel(id)
+
+
+async def test_a_reset_just_before_a_response_logs_no_error(puppet):
+    with socket.create_connection(puppet.address) as caller:
+        caller.sendall(head() + BODY)
+        id = await puppet.submitted()
+        # The reset comes after the loop has last looked at the socket, and before the first write.
+        (protocol,) = puppet.web.server_state.connections
+        protocol.transport.pause_reading()
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    puppet.sound(id, seconds=20)  # enough for several writes in one turn of the loop
     assert await puppet.command(Cancel) == Cancel(id)
 
 
