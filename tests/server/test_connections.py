@@ -142,14 +142,16 @@ async def test_a_hang_up_after_a_large_body_is_noticed(puppet, dial):
 
 async def test_a_reset_just_before_a_response_logs_no_error(puppet):
     with socket.create_connection(puppet.address) as caller:
-        caller.sendall(head() + BODY)
+        body = BODY.replace(b"{", b'{"stream": false,')
+        caller.sendall(head(len(body)) + body)
         id = await puppet.submitted()
         # The reset comes after the loop has last looked at the socket, and before the first write.
         (protocol,) = puppet.web.server_state.connections
         protocol.transport.pause_reading()
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     puppet.sound(id, seconds=20)  # enough for several writes in one turn of the loop
-    assert await puppet.command(Cancel) == Cancel(id)
+    puppet.finish(id)
+    await until(lambda: puppet.service.idle)
 
 
 @pytest.mark.parametrize(
