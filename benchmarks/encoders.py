@@ -26,13 +26,10 @@ from tests.decoding import decode
 RATE, SCORING_RATE, FRAME_BYTES = 24_000, 16_000, 3840
 SETTINGS: list[tuple[Format, dict[str, str]]] = [
     ("mp3", {}),
-    ("mp3", {"compression_level": "7"}),
     ("mp3", {"compression_level": "7", "reservoir": "0"}),
-    ("mp3", {"compression_level": "9", "reservoir": "0"}),
     ("opus", {}),
     ("opus", {"compression_level": "5"}),
     ("opus", {"compression_level": "2"}),
-    ("opus", {"compression_level": "0"}),
     ("aac", {}),
     ("aac", {"aac_coder": "fast"}),
 ]
@@ -55,9 +52,11 @@ def aligned(original: np.ndarray, decoded: np.ndarray) -> np.ndarray:
 def word_errors(texts: list[str], clips: list[np.ndarray]) -> str:
     if "--whisper" not in sys.argv:
         return "-"
-    from tests.whisper import transcribe_all, word_error_rate
+    from tests.whisper import transcribe, word_error_rate
 
-    return f"{word_error_rate(texts, transcribe_all(clips, SCORING_RATE)):.1%}"
+    pause = np.zeros(SCORING_RATE // 2)
+    joined = np.concatenate([part for clip in clips for part in (clip, pause)])
+    return f"{word_error_rate(' '.join(texts), transcribe(joined, SCORING_RATE)):.1%}"
 
 
 def main() -> None:
