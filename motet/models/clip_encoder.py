@@ -23,8 +23,6 @@ class ClipEncoder(ABC):
 
     device: torch.device
     parts: Sequence[Part]
-    pads = True
-    """False if the parts cannot take zeros after the clip."""
 
     @abstractmethod
     def assemble(self, outputs: Sequence[Ids], length: int) -> EncodedClip:

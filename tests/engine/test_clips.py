@@ -22,7 +22,7 @@ CLONES = [case for case in CASES if case.clip_path and "ref_codes" in case.tenso
 ONE_OF_EACH = list({str(case).split("/")[0]: case for case in CLONES}.values())
 
 
-@pytest.mark.parametrize("case", ONE_OF_EACH[:2], ids=str)
+@pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 @torch.inference_mode()
 def test_a_padded_clip_of_any_length_is_encoded_as_it_is_at_its_own_length(case):
     rig = shared_rig(case.checkpoint)

@@ -35,7 +35,7 @@ class ClipRunner:
         functions = [partial(_run_part, part) for part in encoder.parts]
         self._eager = [EagerExecutor(function, device, thread, wake) for function in functions]
         self._graphs: list[EagerExecutor[int]] = []
-        if graphs and encoder.pads:
+        if graphs:
             self._graphs = [graph_executor(f, device, priority=-1, wake=wake) for f in functions]
         self._pending: list[Pending] = []
         self._length = 0

@@ -10,9 +10,9 @@ from motet.models.checkpoint import Weights
 from motet.models.clip_encoder import ClipEncoder
 from motet.models.higgs_tts.codec import Codebook, read_snake
 from motet.models.higgs_tts.config import HOP, SAMPLE_RATE, STRIDES
-from motet.models.higgs_tts.hubert import Hubert, to_16k
+from motet.models.higgs_tts.hubert import Count, Hubert, count_steps, length_at_16k
 from motet.models.layers.upsampler import DILATIONS
-from motet.models.layers.whole import Layer, chain, conv, dense, nearest, residual
+from motet.models.layers.whole import Layer, chain, conv, dense, nearest, residual, within
 from motet.models.prompt import EncodedClip, Ids
 
 
@@ -21,28 +21,42 @@ def _snake(w: Weights, name: str, channels: int) -> Layer:
     return lambda x: snake(x.T).T
 
 
-def _acoustic(w: Weights, out: int) -> Layer:
-    width = w.shape("conv1.weight")[0]
-    layers = [conv(w, "conv1", width, 1, 7, padding=3)]
-    for i, stride in enumerate(STRIDES):
-        block, edge = w.under(f"block.{i}"), (stride + 1) // 2
-        for j, dilation in enumerate(DILATIONS):
-            unit = block.under(f"res_unit{j + 1}")
-            layers.append(
-                residual(
-                    _snake(unit, "snake1", width),
-                    conv(unit, "conv1", width, width, 7, dilation=dilation, padding=3 * dilation),
-                    _snake(unit, "snake2", width),
-                    conv(unit, "conv2", width, width, 1),
-                )
-            )
-        down = conv(block, "conv1", 2 * width, width, 2 * stride, stride=stride, padding=edge)
-        layers += [_snake(block, "snake1", width), down]
-        width *= 2
-    return chain(*layers, _snake(w, "snake1", width), conv(w, "conv2", out, width, 3, padding=1))
+class _Acoustic:
+    """Every convolution pads with zeros, so what follows the clip is zeroed after each one."""
+
+    def __init__(self, w: Weights, out: int) -> None:
+        width = w.shape("conv1.weight")[0]
+        self.first = conv(w, "conv1", width, 1, 7, padding=3)
+        self.blocks = []
+        for i, stride in enumerate(STRIDES):
+            block, edge = w.under(f"block.{i}"), (stride + 1) // 2
+            units = [
+                _unit(block.under(f"res_unit{j + 1}"), width, dilation)
+                for j, dilation in enumerate(DILATIONS)
+            ]
+            down = conv(block, "conv1", 2 * width, width, 2 * stride, stride=stride, padding=edge)
+            self.blocks.append([*units, chain(_snake(block, "snake1", width), down)])
+            width *= 2
+        self.last = chain(_snake(w, "snake1", width), conv(w, "conv2", out, width, 3, padding=1))
+
+    def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
+        x = self.first(samples[None])
+        for layers, stride in zip(self.blocks, STRIDES, strict=True):
+            x = _masked(layers, x, length)
+            length = (length + 2 * ((stride + 1) // 2)) // stride - 1
+        return _masked([self.last], x, length)
 
 
-def _semantic(w: Weights, width: int) -> Layer:
+def _unit(w: Weights, width: int, dilation: int) -> Layer:
+    return residual(
+        _snake(w, "snake1", width),
+        conv(w, "conv1", width, width, 7, dilation=dilation, padding=3 * dilation),
+        _snake(w, "snake2", width),
+        conv(w, "conv2", width, width, 1),
+    )
+
+
+def _semantic(w: Weights, width: int) -> list[Layer]:
     def square(name: str, taps: int, bias: bool = False) -> Layer:
         return conv(w, name, width, width, taps, bias=bias, padding=taps // 2)
 
@@ -52,7 +66,18 @@ def _semantic(w: Weights, width: int) -> Layer:
             wide, narrow = square(f"{unit}.conv1", 3), square(f"{unit}.conv2", 1)
             layers.append(residual(F.elu, wide, F.elu, narrow))
         layers.append(square(f"{block}.conv", 3, bias=True))
-    return chain(*layers)
+    return layers
+
+
+def _masked(layers: Sequence[Layer], x: Tensor, length: Tensor) -> Tensor:
+    """Run the layers over [width, steps], and give each one zeros after step `length`.
+
+    A layer may hold one convolution of several taps, and all before that must map 0 to 0.
+    """
+    inside = within(x, length)
+    for layer in layers:
+        x = layer(x * inside)
+    return x
 
 
 def _skip_semantic_decoder(w: Weights, width: int, latent: int) -> None:
@@ -69,9 +94,11 @@ def _skip_semantic_decoder(w: Weights, width: int, latent: int) -> None:
             w.skip(f"{unit}.conv2.weight", width, width, 1)
 
 
-class HiggsClipEncoder(ClipEncoder):
-    pads = False
+def _count_frames(length: Count) -> Count:
+    return (count_steps(length_at_16k(length)) + 1) // 2
 
+
+class HiggsClipEncoder(ClipEncoder):
     def __init__(self, codebooks: Sequence[Codebook], w: Weights) -> None:
         acoustic, latent = w.shape("fc2.weight")
         self.device = w.device
@@ -79,24 +106,28 @@ class HiggsClipEncoder(ClipEncoder):
         self.codebooks = codebooks
         self.hubert = Hubert(w.under("semantic_model"))
         self.semantic = _semantic(w.under("encoder_semantic"), self.hubert.width)
-        self.acoustic = _acoustic(w.under("acoustic_encoder"), acoustic)
+        self.acoustic = _Acoustic(w.under("acoustic_encoder"), acoustic)
         self.mix = dense(w, "fc", latent, acoustic + self.hubert.width)
         _skip_semantic_decoder(w, self.hubert.width, latent)
 
     def assemble(self, outputs: Sequence[Ids], length: int) -> EncodedClip:
-        return EncodedClip(outputs[0])
+        return EncodedClip(outputs[0][: _count_frames(max(length, SAMPLE_RATE))])
 
     def _codes(self, samples: Tensor, length: Tensor) -> Tensor:
-        left, codes = self.mix(self.features(samples)), []
+        left, codes = self.mix(self.features(samples, length)), []
         for book in self.codebooks:
             codes.append(nearest(book.narrow(left), book.entries))
             left = left - book.widen(book.entries[codes[-1]])
         return torch.stack(codes, dim=1).int()
 
-    def features(self, clip: Tensor) -> Tensor:
-        """[samples] to [frames, acoustic + semantic]."""
+    def features(self, clip: Tensor, length: Tensor) -> Tensor:
+        """[samples] to [frames, acoustic + semantic]. A clip is filled up to a second."""
         clip = F.pad(clip, (0, max(SAMPLE_RATE - len(clip), 0)))
-        said = self.semantic(self.hubert(to_16k(clip)).T)
-        if (len(clip) + 328) // HOP != said.shape[1]:  # the acoustic path would be a frame short
-            clip = F.pad(clip, (HOP // 2, HOP // 2))
-        return torch.cat([self.acoustic(clip[None]), said]).T
+        length = length.clamp(min=SAMPLE_RATE)
+        frames = _count_frames(length)
+        said = _masked(self.semantic, self.hubert(clip, length).T, frames)
+        # Where the acoustic path would be a frame short, it gets half a hop of zeros on each side.
+        edge = ((length + 328) // HOP != frames) * (HOP // 2)
+        places = torch.arange(len(clip) + HOP, device=self.device) + HOP // 2 - edge
+        sound = self.acoustic(F.pad(clip, (HOP // 2, HOP))[places], length + 2 * edge)
+        return torch.cat([sound[:, : said.shape[1]], said]).T

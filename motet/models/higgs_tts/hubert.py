@@ -1,6 +1,7 @@
 """HuBERT, which gives the codec's encoder what is said in a clip, and the way to its 16 kHz."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,35 +17,57 @@ from motet.models.layers.whole import (
     dense,
     layer_norm,
     residual,
+    within,
 )
 
 HEADS = 12
 TAPS_AND_STRIDES = ((10, 5), (3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (2, 2))
+EDGE = 160
+"""The zeros that are put on each side of a clip, at 16 kHz."""
+
+Count = TypeVar("Count", int, Tensor)
 
 
-def to_16k(samples: Tensor) -> Tensor:
-    """From 24 kHz, by torchaudio's default filter: with any other the codes come out differently.
+def length_at_16k(length: Count) -> Count:
+    return (2 * length + 2) // 3
+
+
+def count_steps(length: Count, layers: int = len(TAPS_AND_STRIDES)) -> Count:
+    """Count the steps that the first convolutions make of `length` samples at 16 kHz."""
+    length = length + 2 * EDGE
+    for taps, stride in TAPS_AND_STRIDES[:layers]:
+        length = (length - taps) // stride + 1
+    return length
+
+
+def resampling_filter() -> Tensor:
+    """[phases, 1, taps]: torchaudio's default filter from 24 kHz. Any other gives other codes.
 
     It is a sinc with 6 zero crossings under a Hann window. Three samples in give two out.
     """
     cutoff = 0.99 * 2 / 3
-    offsets = torch.arange(-10, 13).double() - torch.tensor([[0], [1.5]])  # [phases, taps]
+    offsets = torch.arange(-10, 13).double() - torch.tensor([[0], [1.5]])
     u = (cutoff * offsets).clamp(-6, 6)
-    kernels = cutoff * u.sinc() * (u * torch.pi / 12).cos().square()
-    phases = F.conv1d(F.pad(samples[None], (10, 13)), kernels[:, None].to(samples), stride=3)
-    return phases.T.flatten()[: (2 * len(samples) + 2) // 3]
+    return (cutoff * u.sinc() * (u * torch.pi / 12).cos().square())[:, None].float()
 
 
-def _features(w: Weights, channels: int) -> Layer:
-    layers: list[Layer] = []
-    for i, (taps, stride) in enumerate(TAPS_AND_STRIDES):
-        before = channels if i else 1
-        layers.append(conv(w, f"{i}.conv", channels, before, taps, bias=False, stride=stride))
-        if i == 0:
-            weight, bias = affine(w, "0.layer_norm", channels)  # each channel over all time
-            layers.append(partial(F.instance_norm, weight=weight, bias=bias))
-        layers.append(F.gelu)
-    return chain(*layers)
+def _features(w: Weights, channels: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """The convolutions have no padding, so only the norm could see what follows the clip."""
+    first, *later = (
+        conv(w, f"{i}.conv", channels, channels if i else 1, taps, bias=False, stride=stride)
+        for i, (taps, stride) in enumerate(TAPS_AND_STRIDES)
+    )
+    scale, bias = affine(w, "0.layer_norm", channels)
+    rest = chain(F.gelu, *(chain(layer, F.gelu) for layer in later))
+
+    def features(samples: Tensor, length: Tensor) -> Tensor:
+        x, steps = first(F.pad(samples, (EDGE, EDGE))[None]), count_steps(length, layers=1)
+        weights = within(x, steps) / steps  # each channel is normalized over the clip's time
+        x = x - (x @ weights)[:, None]
+        gain = scale * (x.square() @ weights + 1e-5).rsqrt()
+        return rest(torch.addcmul(bias[:, None], x, gain[:, None]))
+
+    return features
 
 
 def _positions(w: Weights, width: int) -> Layer:
@@ -61,14 +84,11 @@ def _positions(w: Weights, width: int) -> Layer:
     return residual(positions, F.gelu)
 
 
-def _layer(w: Weights, width: int) -> Layer:
+def _layer(w: Weights, width: int) -> Callable[[Tensor, Tensor], Tensor]:
     mlp = w.shape("feed_forward.intermediate_dense.weight")[0]
     qkv = [dense(w, f"attention.{name}_proj", width, width) for name in "qkv"]
-    return chain(
-        residual(
-            lambda x: attend(*(layer(x).view(len(x), HEADS, -1) for layer in qkv)),
-            dense(w, "attention.out_proj", width, width),
-        ),
+    out = dense(w, "attention.out_proj", width, width)
+    after_attention = chain(
         layer_norm(w, "layer_norm", width),
         residual(
             dense(w, "feed_forward.intermediate_dense", mlp, width),
@@ -78,15 +98,24 @@ def _layer(w: Weights, width: int) -> Layer:
         layer_norm(w, "final_layer_norm", width),
     )
 
+    def layer(x: Tensor, visible: Tensor) -> Tensor:
+        q, k, v = (project(x).view(len(x), HEADS, -1) for project in qkv)
+        return after_attention(x + out(attend(q, k, v, visible)))
+
+    return layer
+
 
 class Hubert:
     def __init__(self, w: Weights) -> None:
         self.width, channels = w.shape("feature_projection.projection.weight")
         w.skip("masked_spec_embed", self.width)
         self.features = _features(w.under("feature_extractor.conv_layers"), channels)
-        self.embed = chain(
+        self.filter = resampling_filter().to(w.device)
+        self.project = chain(
             layer_norm(w, "feature_projection.layer_norm", channels),
             dense(w, "feature_projection.projection", self.width, channels),
+        )
+        self.embed = chain(
             _positions(w.under("encoder.pos_conv_embed.conv"), self.width),
             layer_norm(w, "encoder.layer_norm", self.width),
         )
@@ -96,9 +125,16 @@ class Hubert:
         }
         self.layers = [_layer(w.under(str(i)), self.width) for i in range(max(len(stored), 1))]
 
-    def __call__(self, samples: Tensor) -> Tensor:
-        """At 16 kHz, to [frames, width]: the mean of all hidden states, at the codec's rate."""
-        states = [self.embed(self.features(F.pad(samples, (160, 160))[None, None])[0].T)]
+    def to_16k(self, samples: Tensor) -> Tensor:
+        phases = F.conv1d(F.pad(samples[None], (10, 13)), self.filter, stride=3)
+        return phases.T.flatten()[: length_at_16k(len(samples))]
+
+    def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
+        """From 24 kHz to [frames, width]: the mean of all hidden states, at the codec's rate."""
+        samples, length = self.to_16k(samples), length_at_16k(length)
+        x = self.features(samples * within(samples, length), length)
+        inside = within(x, count_steps(length))
+        states = [self.embed(self.project(x.T) * inside[:, None])]
         for layer in self.layers:
-            states.append(layer(states[-1]))
+            states.append(layer(states[-1], inside[None]))
         return torch.stack(states).mean(0)[::2]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from motet.models.higgs_tts.hubert import to_16k
+from motet.models.clip_encoder import whole_length
 from tests import goldens
 from tests.models import driving
 
@@ -32,9 +32,12 @@ def test_decoder_equals_a_whole_decode_for_any_chunking(checkpoint, seed):
 def test_encoder_matches_at_every_stage(case):
     encode, golden = driving.load(case.checkpoint)[1].encode, case.tensors
     clip = torch.from_numpy(case.clip_samples)
-    assert_close(to_16k(clip)[:256].numpy(), golden["ref_16k_start"], atol=1e-6, rtol=0)
-    assert_close(encode.hubert(to_16k(clip)).numpy(), golden["ref_hubert"], atol=2e-5, rtol=1e-5)
-    assert_close(encode.features(clip).numpy(), golden["ref_features"], atol=2e-5, rtol=1e-5)
+    length, hubert = whole_length(clip), encode.hubert
+    assert_close(hubert.to_16k(clip)[:256].numpy(), golden["ref_16k_start"], atol=1e-6, rtol=0)
+    assert_close(hubert(clip, length).numpy(), golden["ref_hubert"], atol=2e-5, rtol=1e-5)
+    assert_close(
+        encode.features(clip, length).numpy(), golden["ref_features"], atol=2e-5, rtol=1e-5
+    )
     np.testing.assert_array_equal(encode(case.clip_samples).codes, golden["ref_codes"])
 
 
