@@ -163,7 +163,7 @@ class Report:
                     _real_time_factor(each),
                     f"{each.audio_seconds_per_second:.1f}",
                     f"{sum(each.usage.client_cores):.2f}" if each.usage else "-",
-                    "yes" if each.passed else "no",
+                    {True: "yes", False: "no", None: "-"}[each.passed],
                 )
         return table
 

@@ -80,11 +80,15 @@ class Summary:
     seconds: list[Second]
 
     @property
-    def passed(self) -> bool:
-        all_served = self.completed + self.cut - self.unanswered == self.requests
-        # A long file may be asked for in the warm-up, and take the whole window.
-        has_evidence = self.requests > 0 or not self.level.kind.has_listener
-        return has_evidence and all_served and not (self.underruns or self.queue_grew)
+    def passed(self) -> bool | None:
+        """None means that there is nothing to judge by, because no file was finished in time."""
+        if self.underruns or self.queue_grew:
+            return False
+        if self.completed + self.cut - self.unanswered < self.requests:
+            return False
+        if self.level.kind.has_listener:
+            return self.requests > 0
+        return True if self.completed or self.audio_seconds_per_second else None
 
 
 def summarize(

@@ -52,7 +52,11 @@ def batch(
     files.check_not_input(output / MANIFEST, rows)
     parser = RowParser(fields | {"response_format": format}, rows.parent, settings, voices_dir)
     settings = dataclasses.replace(settings, max_queue=None)  # A row waits, and is never refused.
-    synthesizer = AsyncSynthesizer(voices_dir=voices_dir, **dataclasses.asdict(settings))
+    synthesizer = AsyncSynthesizer(
+        voices_dir=voices_dir,
+        pronunciations=fields["pronunciations"],
+        **dataclasses.asdict(settings),
+    )
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         display = _Display(progress)

@@ -21,6 +21,7 @@ from motet.speech.output import Output, Packaging
 from motet.speech.preview import Preview, preview
 from motet.speech.request import Options
 from motet.speech.service import SpeechService
+from motet.text.pronunciations import Lexicon
 from motet.voices.store import VoiceStore
 
 _MOST_AT_ONCE = 64
@@ -53,6 +54,7 @@ class AsyncSynthesizer:
     """One model, loaded by `start` or `async with`. Calls that overlap are batched.
 
     `settings` are the engine's flags of `motet serve`, and `options` the fields of a request.
+    `pronunciations` apply to every call, as a server's do to every request.
     """
 
     def __init__(
@@ -60,14 +62,15 @@ class AsyncSynthesizer:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         voices_dir: str | os.PathLike[str] | None = None,
+        pronunciations: dict[str, str] | None = None,
         **settings: Any,
     ) -> None:
         self._engine = Engine(Settings(model=os.fspath(model), **settings))
         self._process_id = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._speech = SpeechService(
-            self._engine, VoiceStore(Path(voices_dir) if voices_dir else None)
-        )
+        entries = Options.parse({"pronunciations": pronunciations}).pronunciations
+        store = VoiceStore(Path(voices_dir) if voices_dir else None)
+        self._speech = SpeechService(self._engine, store, Lexicon(entries) if entries else None)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -107,7 +110,11 @@ class AsyncSynthesizer:
 
     async def say(self, text: str, **options: Any) -> Speech:
         """Return all of the speech at once."""
-        with await self._open(text, parse_options(options), "file", paced=False) as output:
+        return await self.say_parsed(text, parse_options(options))
+
+    async def say_parsed(self, text: str, options: Options) -> Speech:
+        """Do as `say` does, for motet's own callers. `options` may be a request with `turns`."""
+        with await self._open(text, options, "file", paced=False) as output:
             events = [event async for event in output]
         audio = b"".join(event.data for event in events if isinstance(event, Audio))
         words = [word for event in events if isinstance(event, Words) for word in event.words]

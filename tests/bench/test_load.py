@@ -56,7 +56,7 @@ def test_a_mix_is_reported_for_each_kind_and_slow_streams_are_cut(stub):
     assert [(each.completed, each.cut) for each in summaries] == [
         *((5, 0), (5, 0), (0, 2), (0, 1), (0, 1))
     ]
-    assert [each.passed for each in (files, slow, waiting)] == [True, True, False]
+    assert [each.passed for each in (files, slow, waiting)] == [None, True, False]
     assert (mp3.forced_length_ratio, words.forced_length_ratio) == pytest.approx((1, 1), abs=0.02)
     assert (waiting.unanswered, waiting.first_audio_ms.p50 > 1000) == (1, True)
     assert files.usage.generated_audio_seconds_per_second > 0

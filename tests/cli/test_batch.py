@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import soundfile
 from typer.testing import CliRunner
 
+import motet
 from motet.cli import app
 from tests.servers import TINY, eventually
 
@@ -45,6 +47,35 @@ def test_a_batch_that_is_killed_is_finished_by_the_next_run(tmp_path, monkeypatc
         assert len(samples) / rate == pytest.approx(entry["seconds"], abs=0.001)
         assert (entry["seconds"] > 0, entry["seed"]) == (True, 1)
     assert len(list(folder.iterdir())) == 82  # with the manifest and the batch's own record
+
+
+@pytest.mark.slow
+def test_rows_are_spoken_as_the_library_speaks_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    rows = [
+        {"id": "plain", "input": "Your kettle is ready.", "word_timestamps": True},
+        {"id": "fast", "input": "Hello.", "response_format": "flac", "speed": 1.5},
+        {"id": "talk", "turns": [{"input": "Hello.", "pause_after": 5}, {"input": "Goodbye."}]},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "words.json").write_text('{"kettle": "table"}')
+    monkeypatch.chdir(tmp_path)
+    options = "batch rows.jsonl -o out --model demo --seed 1 --pronunciations words.json"
+    result = CliRunner().invoke(app, [*options.split(), "--voices-dir", "voices"])
+    assert result.exit_code == 0, result.output
+
+    plain, _, talk = manifest(tmp_path / "out")
+    assert [each["word"] for each in plain["words"]] == ["Your", "kettle", "is", "ready."]
+    assert talk["seconds"] > 5.5
+    with motet.Synthesizer("demo") as demo:
+        for file, speech in [
+            ("plain.wav", demo.say("Your table is ready.", seed=1)),
+            ("fast.flac", demo.say("Hello.", seed=1, speed=1.5)),
+        ]:
+            samples, _ = soundfile.read(tmp_path / "out" / file)
+            expected = np.frombuffer(speech.audio, "<i2") / 32768
+            assert len(samples) == len(expected)
+            assert np.corrcoef(samples, expected)[0, 1] > 0.99
 
 
 def test_a_bad_row_is_named_and_the_exit_status_says_so(tmp_path):

@@ -14,7 +14,7 @@ import sqlite3
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ PRAGMA synchronous = NORMAL;
 PRAGMA temp_store = FILE;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS made (
-    file TEXT PRIMARY KEY, fingerprint, seconds, seed, finish_reason, staged_as TEXT UNIQUE
+    file TEXT PRIMARY KEY, fingerprint, take, finish_reason, staged_as TEXT UNIQUE
 );
 CREATE TEMP TABLE rows (
     line INTEGER PRIMARY KEY, id, error, file TEXT, fingerprint, fields, key UNIQUE,
@@ -41,15 +41,6 @@ CREATE INDEX temp.rows_by_file ON rows (file);
 COMMIT;
 """
 _TO_DO = "error IS NULL AND NOT done"
-
-
-@dataclass(frozen=True, slots=True)
-class Take:
-    """How a file was spoken."""
-
-    seconds: float
-    seed: int
-    finish_reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +82,7 @@ class OutputFolder:
             "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 *(row.line, row.id, _storable(row.error), row.file, row.fingerprint),
-                *(json.dumps(row.fields), key, len(row.fields.get("input", "")), done),
+                *(json.dumps(row.fields), key, row.characters, done),
             ),
         )
         return row
@@ -121,7 +112,7 @@ class OutputFolder:
         self._database.executescript("""
             BEGIN;
             INSERT OR REPLACE INTO made
-                SELECT rows.file, rows.fingerprint, seconds, seed, finish_reason, staged_as
+                SELECT rows.file, rows.fingerprint, take, finish_reason, staged_as
                 FROM spare JOIN rows ON line = wanted_by;
             UPDATE rows SET done = 1 WHERE line IN (SELECT wanted_by FROM spare);
             COMMIT;
@@ -129,11 +120,11 @@ class OutputFolder:
         self._recover()
 
     def rows_to_do(self) -> Iterator[Row]:
-        columns, line = "line, id, file, fingerprint, fields", 0
+        columns, line = "line, id, file, fingerprint, characters, fields", 0
         query = f"SELECT {columns} FROM rows WHERE line > ? AND {_TO_DO} ORDER BY line LIMIT 1"
         while found := self._one(query, line):
-            line, id, file, fingerprint, fields = found
-            yield Row(line, id, None, file, fingerprint, json.loads(fields))
+            line, id, file, fingerprint, characters, fields = found
+            yield Row(line, id, None, file, fingerprint, characters, json.loads(fields))
 
     def tally(self) -> Tally:
         counts = self._one(f"""
@@ -143,15 +134,22 @@ class OutputFolder:
         """)
         return Tally(*map(int, counts))
 
-    async def publish(self, row: Row, audio: bytes, take: Take) -> None:
+    async def publish(self, row: Row, audio: bytes, take: dict[str, Any]) -> None:
+        """`take` is what the manifest says of the audio."""
         staged = self._staging / uuid.uuid4().hex
         await asyncio.to_thread(staged.write_bytes, audio)
         with self._database:
-            values = (row.file, row.fingerprint, *astuple(take), staged.name)
-            self._database.execute("INSERT OR REPLACE INTO made VALUES (?, ?, ?, ?, ?, ?)", values)
+            values = (
+                row.file,
+                row.fingerprint,
+                json.dumps(take),
+                take["finish_reason"],
+                staged.name,
+            )
+            self._database.execute("INSERT OR REPLACE INTO made VALUES (?, ?, ?, ?, ?)", values)
         await asyncio.to_thread(staged.replace, self._path / row.file)
         self._database.execute("UPDATE rows SET done = 1 WHERE line = ?", (row.line,))
-        self._append(_entry(row.line, row.id, None, row.file, *astuple(take)))
+        self._append(_entry(row.line, row.id, None, row.file, json.dumps(take)))
 
     def fail(self, row: Row, error: str) -> None:
         update = "UPDATE rows SET error = ? WHERE line = ?"
@@ -161,7 +159,7 @@ class OutputFolder:
     def write_manifest(self) -> None:
         """Replace the manifest with a line for each row that is done or has failed, in order."""
         rows = self._database.execute(f"""
-            SELECT line, id, error, file, seconds, seed, finish_reason
+            SELECT line, id, error, file, take
             FROM rows LEFT JOIN made USING (file) WHERE NOT ({_TO_DO}) ORDER BY line
         """)
         staged = self._staging / MANIFEST
@@ -207,10 +205,10 @@ def open_folder(path: Path) -> Iterator[OutputFolder]:
         raise MotetError(f"Cannot keep the batch's record in {state}: {error}.") from None
 
 
-def _entry(line: int, id: str | None, error: str | None, *made: object) -> str:
-    """`made` is the file's name and the fields of its `Take`."""
-    result = dict(zip(("file", "seconds", "seed", "finish_reason"), made, strict=False))
-    entry = {"id": id, "line": line, **({"error": error} if error else result)}
+def _entry(line: int, id: str | None, error: str | None, file: str = "", take: str = "") -> str:
+    """Return a line of the manifest. `take` is JSON."""
+    result = {"error": error} if error else {"file": file, **json.loads(take)}
+    entry = {"id": id, "line": line, **result}
     return json.dumps(entry, ensure_ascii=False) + "\n"
 
 

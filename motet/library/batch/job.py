@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, closing
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from motet.errors import MotetError, RequestError
-from motet.library.asynchronous import AsyncSynthesizer
+from motet.library.asynchronous import AsyncSynthesizer, Speech
 from motet.library.batch.compression import Compressors
-from motet.library.batch.folder import OutputFolder, Take, Tally, open_folder
+from motet.library.batch.folder import OutputFolder, Tally, open_folder
 from motet.library.batch.reading import Record
 from motet.library.batch.rows import Row, RowParser
-from motet.speech.request import Options
+from motet.speech.request import SpeechRequest
 
 MOST_ROWS = 1024
 """Rows in progress at once. That is twice the slots of a large GPU, so that no slot waits."""
@@ -90,50 +90,66 @@ class _Maker:
             async with asyncio.TaskGroup() as tasks:
                 for row in self._folder.rows_to_do():
                     try:
-                        text, options = self._parser.request(row.fields)
+                        request = self._parser.request(row.fields)
                     except MotetError as error:  # Its clip has gone since the rows were checked.
                         self._fail(row, error)
                         continue
-                    while not self._has_room(text, options):
+                    while not self._has_room(request):
                         self._row_ended.clear()
                         await self._row_ended.wait()
-                    self._characters += len(text)
-                    self._rows_by_clip[options.ref_audio] += 1
-                    tasks.create_task(self._make(row, text, options))
+                    self._characters += len(request.text)
+                    self._rows_by_clip[request.ref_audio] += 1
+                    tasks.create_task(self._make(row, request))
         except ExceptionGroup as errors:  # A full disk or a lost engine fails every row alike.
             raise errors.exceptions[0] from None
 
-    def _has_room(self, text: str, options: Options) -> bool:
+    def _has_room(self, request: SpeechRequest) -> bool:
         clips = self._rows_by_clip
         return (
             clips.total() < MOST_ROWS
-            and self._characters + len(text) <= MOST_CHARACTERS
-            and (options.ref_audio in clips or len(clips) < MOST_CLIPS)
+            and self._characters + len(request.text) <= MOST_CHARACTERS
+            and (request.ref_audio in clips or len(clips) < MOST_CLIPS)
         )
 
-    async def _make(self, row: Row, text: str, options: Options) -> None:
+    async def _make(self, row: Row, request: SpeechRequest) -> None:
         try:
-            audio, take = await self._speak(text, options)
+            audio, speech = await self._speak(request)
         except RequestError as error:
             self._fail(row, error)
         else:
-            await self._folder.publish(row, audio, take)
-            self._observer.on_finished_row(len(text), take.seconds)
-        self._characters -= len(text)
-        self._rows_by_clip -= Counter([options.ref_audio])
+            await self._folder.publish(row, audio, _describe(speech))
+            self._observer.on_finished_row(len(request.text), speech.seconds)
+        self._characters -= len(request.text)
+        self._rows_by_clip -= Counter([request.ref_audio])
         self._row_ended.set()
 
-    async def _speak(self, text: str, options: Options) -> tuple[bytes, Take]:
-        fields, spec = options.model_dump(exclude_unset=True), options.audio_spec
-        if spec.is_compressed:
-            fields |= {"response_format": "pcm", "sample_rate": spec.sample_rate, "bit_rate": None}
-        speech = await self._synthesizer.say(text, **fields)
-        audio = speech.audio
-        if spec.is_compressed:
-            audio = await self._compressors.compress(audio, spec)
-        return audio, Take(round(speech.seconds, 3), speech.seed, speech.finish_reason)
+    async def _speak(self, request: SpeechRequest) -> tuple[bytes, Speech]:
+        spec = request.audio_spec
+        if not spec.is_compressed:
+            speech = await self._synthesizer.say_parsed(request.text, request)
+            return speech.audio, speech
+        as_pcm = {"response_format": "pcm", "sample_rate": spec.sample_rate, "bit_rate": None}
+        speech = await self._synthesizer.say_parsed(request.text, request.model_copy(update=as_pcm))
+        return await self._compressors.compress(speech.audio, spec), speech
 
     def _fail(self, row: Row, error: MotetError) -> None:
         self._folder.fail(row, str(error))
         self._observer.on_bad_row(row.line, str(error))
-        self._observer.on_finished_row(len(row.fields["input"]), 0.0)
+        self._observer.on_finished_row(row.characters, 0.0)
+
+
+def _describe(speech: Speech) -> dict[str, Any]:
+    """Return what the manifest says of a row's audio."""
+    take: dict[str, Any] = {
+        "seconds": round(speech.seconds, 3),
+        "seed": speech.seed,
+        "finish_reason": speech.finish_reason,
+    }
+    if speech.lost_text:
+        take["lost_text"] = speech.lost_text
+    if speech.words is not None:
+        take["words"] = [
+            {"word": each.word, "start": round(each.start, 3), "end": round(each.end, 3)}
+            for each in speech.words
+        ]
+    return take

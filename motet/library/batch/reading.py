@@ -118,7 +118,7 @@ def _split_header(header: str, path: Path) -> tuple[str, list[str]]:
     for delimiter in (_NO_DELIMITER, *_DELIMITERS):
         names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
         columns = ["_".join(name.lower().split()) for name in names]
-        if "input" in columns:
+        if "input" in columns or "turns" in columns:
             break
     else:
         raise MotetError(

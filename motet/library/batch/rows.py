@@ -12,7 +12,7 @@ from motet.engine.settings import Settings
 from motet.errors import MotetError, invalid
 from motet.library.asynchronous import parse_options
 from motet.library.batch.reading import Record, is_field
-from motet.speech.request import MAX_INPUT, Options
+from motet.speech.request import SpeechRequest
 from motet.voices.store import VoiceStore
 
 _LONGEST_ID = 200  # bytes, since most file systems allow 255 in a name
@@ -32,6 +32,7 @@ class Row:
     file: str = ""
     fingerprint: str = ""
     """A digest of all that decides the audio. A file is made again when this changes."""
+    characters: int = 0
     fields: dict[str, Any] = field(default_factory=dict)
     """The row's own request fields, as they were written."""
 
@@ -43,7 +44,11 @@ class Row:
 
 
 class RowParser:
-    """`defaults` are request fields. A row's clip is looked for from the folder `base`."""
+    """`defaults` are request fields. A row's clip is looked for from the folder `base`.
+
+    Default `pronunciations` only count for the fingerprint here. The synthesizer must apply them,
+    because it builds their table once and not for every row.
+    """
 
     def __init__(
         self, defaults: dict[str, Any], base: Path, settings: Settings, voices_dir: Path | None
@@ -52,7 +57,9 @@ class RowParser:
         """Some of the names in the rows that are not fields."""
         self._defaults = parse_options(defaults).model_dump(exclude_unset=True)
         self._base = base
-        self._model = [_identity(settings.model), _identity(settings.codec)]
+        pronunciations = self._defaults.pop("pronunciations", None)
+        common = [_identity(settings.model), _identity(settings.codec), pronunciations]
+        self._common_digest = _digest(json.dumps(common, sort_keys=True))
         self._voices = VoiceStore(voices_dir)
         self._clip_uri = functools.lru_cache(maxsize=64)(_read_clip)
 
@@ -68,17 +75,19 @@ class RowParser:
                 del fields[name]
                 if len(self.ignored) < _MOST_IGNORED:
                     self.ignored.add(name)
-            text, options = self.request(fields)
-            extension = f".{options.response_format}"
+            request = self.request(fields)
+            extension = f".{request.response_format}"
             file = id if id.lower().endswith(extension) else id + extension
-            return Row(record.line, id, None, file, self._fingerprint(text, options), fields)
+            fingerprint = self._fingerprint(request)
+            return Row(record.line, id, None, file, fingerprint, len(request.text), fields)
         except MotetError as error:
             return Row(record.line, id, record.problem or str(error))
 
-    def request(self, fields: dict[str, Any]) -> tuple[str, Options]:
-        """Return a row's text and its options, with the defaults and the clip filled in."""
+    def request(self, fields: dict[str, Any]) -> SpeechRequest:
+        """Return a row's request, with the defaults and the clip filled in."""
         fields = {name: value for name, value in fields.items() if name not in _DELIVERY_FIELDS}
-        text = _checked_text(fields.pop("input", None))
+        if fields.get("word_timestamps"):
+            fields["stream_format"] = "sse"  # Only such a request may ask for word times.
         defaults = self._defaults
         if _VOICE_FIELDS & fields.keys():  # A default clip would outrank the row's own voice.
             dropped = {*_VOICE_FIELDS, "ref_text"}
@@ -88,14 +97,18 @@ class RowParser:
             if not clip.isprintable():
                 raise invalid("ref_audio", "it should be a file's path or a data URI")
             fields["ref_audio"] = self._clip_uri(self._base / clip)
-        return text, parse_options(defaults | fields)
+        return SpeechRequest.parse(defaults | fields)
 
-    def _fingerprint(self, text: str, options: Options) -> str:
-        fields = options.model_dump(exclude_unset=True)
+    def _fingerprint(self, request: SpeechRequest) -> str:
+        fields = request.model_dump(exclude_unset=True)
         clip = fields.pop("ref_audio", None)
-        stored = None if clip else self._voices.find(options.voice)
-        voice = stored and stored.model_dump(exclude={"created_at"}, exclude_defaults=True)
-        facts = [text, fields, clip and _digest(clip), voice, self._model]
+        names = [None if clip else request.voice, *(turn.voice for turn in request.turns or ())]
+        voices = [
+            voice.model_dump(exclude={"created_at"}, exclude_defaults=True)
+            for name in names
+            if name and (voice := self._voices.find(name))
+        ]
+        facts = [fields, clip and _clip_digest(clip), voices, self._common_digest]
         return _digest(json.dumps(facts, sort_keys=True))
 
 
@@ -111,17 +124,6 @@ def _checked_id(id: object) -> str:
     return name
 
 
-def _checked_text(text: object) -> str:
-    if not isinstance(text, str) or not text.strip():
-        raise MotetError("It has no text to speak. Give it a string in 'input'.")
-    if len(text) > MAX_INPUT:
-        raise MotetError(
-            f"Its text has {len(text):,} characters, and the limit is {MAX_INPUT:,}. "
-            "Divide it into rows, or use `motet say --file`."
-        )
-    return text
-
-
 def _read_clip(path: Path) -> str | None:
     return parse_options({"ref_audio": path}).ref_audio
 
@@ -132,6 +134,8 @@ def _identity(checkpoint: str | None) -> str | None:
     return str(Path(checkpoint).resolve()) if checkpoint and is_folder else checkpoint
 
 
-@functools.lru_cache(maxsize=64)  # Many rows may share one large clip.
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+_clip_digest = functools.lru_cache(maxsize=64)(_digest)  # Many rows may share one large clip.

@@ -14,7 +14,6 @@ import soundfile
 
 from motet.engine.settings import Settings
 from motet.errors import MotetError, RequestError
-from motet.library.asynchronous import Speech
 from motet.library.batch import job
 from motet.library.batch.folder import open_folder
 from motet.library.batch.reading import Record
@@ -37,7 +36,8 @@ class Echo:
     async def __aexit__(self, *_):
         pass
 
-    async def say(self, text, **options):
+    async def say_parsed(self, text, request):
+        options = request.model_dump(exclude_unset=True, exclude={"input"})
         self.calls.append((text, options))
         self.running += 1
         self.most_running = max(self.most_running, self.running)
@@ -47,13 +47,8 @@ class Echo:
             raise RequestError("voice_not_found", "There is no such voice.")
         take = next(self._takes)
         audio = bytes(4800) if options["response_format"] == "pcm" else f"{text} {take}".encode()
-        return Speech(
-            sample_rate=24_000,
-            seconds=1.5,
-            seed=take,
-            finish_reason="stop",
-            ignored=(),
-            audio=audio,
+        return Mock(
+            seconds=1.5, seed=take, finish_reason="stop", lost_text=(), words=None, audio=audio
         )
 
 
@@ -106,7 +101,7 @@ async def test_each_row_gets_a_file_and_a_line_of_the_manifest(batch):
         ({"id": "x" * 201}, "200 bytes"),
         *(({"id": id}, "taken by line 1") for id in ("café", "CAFÉ", "cafe\u0301", "café.wav")),
         ({"id": "café", "response_format": "mp3"}, "taken by line 1"),
-        ({"input": " "}, "no text"),
+        ({"input": None}, "'input' is required"),
         ({"input": "x" * 20_001}, "20,000"),
         ({"speed": 9}, "'speed'"),
         ({"vocie": "ryan"}, "Write 'voice'"),
@@ -144,6 +139,7 @@ async def test_a_new_default_model_clip_or_stored_voice_is_a_change(batch):
         "Plain.",
         {"input": "Clip.", "ref_audio": "a.clip"},
         {"input": "Anna.", "voice": "anna"},
+        {"turns": [{"input": "Turn.", "voice": "anna"}], "voice": "ryan"},
     ]
     (batch.home / "a.clip").write_bytes(b"one")
     store("ryan")
@@ -151,9 +147,10 @@ async def test_a_new_default_model_clip_or_stored_voice_is_a_change(batch):
     (batch.home / "a.clip").write_bytes(b"two")
     assert await batch.run(*rows) == ["Clip."]
     store("serena")
-    assert await batch.run(*rows) == ["Anna."]
+    assert await batch.run(*rows) == ["Anna.", "Turn."]
     assert await batch.run(*rows, voice="eric") == ["Plain."]
-    assert len(await batch.run(*rows, voice="eric", model="other")) == 3
+    assert len(await batch.run(*rows, voice="eric", model="other")) == 4
+    assert len(await batch.run(*rows, voice="eric", model="other", pronunciations={"a": "b"})) == 4
 
 
 async def test_the_users_own_columns_are_named_and_are_no_change(batch):
