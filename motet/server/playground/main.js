@@ -5,6 +5,7 @@ import { recheckAfter, watch } from "./connection.js";
 import { offerNewVoice } from "./new-voice.js";
 import { $, reporting, show } from "./page.js";
 import { seedOfTake, start, stop } from "./player.js";
+import { updatePreview } from "./preview.js";
 import { fields, offerSettings, validate } from "./request.js";
 import { listVoices, offerVoices } from "./voices.js";
 
@@ -21,6 +22,7 @@ async function offer(model) {
 /** Show the form as a curl command. It repeats the last take, until the form is changed. */
 function refresh() {
   validate();
+  updatePreview(fields);
   show("copy", "Copy as curl");
   $("key-hint").hidden = !key.get();
   try {
@@ -59,6 +61,7 @@ $("copy").onclick = () => {
 };
 
 $("studio").oninput = refresh;
+$("spoken").ontoggle = () => updatePreview(fields);
 
 document.onkeydown = (event) => {
   if (document.querySelector("dialog[open]") || $("studio").inert) return;

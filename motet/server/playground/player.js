@@ -4,6 +4,7 @@ import { toJson } from "./api.js";
 import { $, show } from "./page.js";
 import { speak } from "./speech.js";
 import { RATE, Track, allowSound } from "./track.js";
+import { Transcript } from "./transcript.js";
 import { drawWaveform } from "./waveform.js";
 
 const RETRY_MS = 100;
@@ -22,13 +23,19 @@ export async function start(fields, onShown) {
   stop();
   allowSound();
   const seed = fields.seed ?? crypto.getRandomValues(new Uint32Array(1))[0];
-  const take = { fields, seed, track: new Track(), request: new AbortController(), ending: null };
+  const take = {
+    fields,
+    seed,
+    track: new Track(),
+    transcript: new Transcript(fields.input),
+    request: new AbortController(),
+    ending: null, // then "complete", "cut" or "broken"
+  };
   pending = take;
   animate();
   try {
     await receiveWithRetries(take, onShown);
     if (shown !== take) throw new Error("There is nothing to say in this text.");
-    take.ending ??= "complete";
   } catch (error) {
     if (take.request.signal.aborted) return;
     take.ending = "broken";
@@ -72,10 +79,14 @@ async function receiveWithRetries(take, onShown) {
 }
 
 async function receive(take, onShown) {
-  const { fields, seed, track, request } = take;
+  const { fields, seed, track, transcript, request } = take;
   const began = performance.now();
-  for await (const { samples } of speak({ ...fields, seed }, request.signal)) {
+  const events = speak({ ...fields, seed }, request.signal);
+  for await (const { samples, timestamps, finishReason } of events) {
     request.signal.throwIfAborted();
+    if (timestamps) transcript.add(timestamps);
+    if (finishReason) take.ending = finishReason === "stop" ? "complete" : "cut";
+    if (!samples?.length) continue;
     const elapsed = performance.now() - began;
     if (pending === take && samples.some(Boolean)) {
       replaceShown(take, elapsed);
@@ -107,6 +118,8 @@ function animate() {
     $("play").disabled = $("seek").disabled = false;
     $("download").disabled = track.growing;
     $("seek").value = (100 * track.position) / (track.length || 1);
+    const underWay = track.position > 0 && track.position < track.length;
+    shown.transcript.show($("transcript"), underWay ? track.position / RATE : null);
   }
   draw();
   if (busy) frame = requestAnimationFrame(animate);
