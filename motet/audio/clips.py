@@ -53,7 +53,7 @@ def digest(clip: bytes) -> str:
     return hashlib.sha256(clip).hexdigest()
 
 
-def from_data_uri(text: str) -> bytes:
+def from_base64(text: str) -> bytes:
     """Return the file in a `ref_audio` field: base64, with or without a data URI's header."""
     header, _, payload = text.partition(",")
     if header[:5].lower() == "data:" and header[-7:].lower() == ";base64":

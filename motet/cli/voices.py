@@ -3,11 +3,11 @@
 import asyncio
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir
+from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, read_pronunciations
 from motet.errors import MotetError
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ Model = Annotated[
 Codec = Annotated[str | None, typer.Option(envvar="MOTET_CODEC", help="The codec of --model.")]
 
 
+def _setting(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Settings, for requests that do not give them")
+
+
 @app.command()
 def create(
     name: Name,
@@ -38,6 +42,11 @@ def create(
     preset: Annotated[str | None, typer.Option(help="Make the name an alias of this one.")] = None,
     description: Annotated[str | None, typer.Option(help="A note on the speaker.")] = None,
     consent: Annotated[str | None, typer.Option(help="A record of the speaker's consent.")] = None,
+    language: Annotated[str | None, _setting("An English name or ISO code.")] = None,
+    instructions: Annotated[str | None, _setting("The style.")] = None,
+    speed: Annotated[float | None, _setting("Tempo, 0.25 to 4.")] = None,
+    volume: Annotated[float | None, _setting("A factor on the amplitude, 0.1 to 4.")] = None,
+    pronunciations: Annotated[Path | None, _setting("A JSON file of words' spellings.")] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Overwrite a different voice of this name.")
     ] = False,
@@ -61,6 +70,13 @@ def create(
         ref_text=transcript,
         speaker_description=description,
         consent=consent,
+        settings={
+            "language": language,
+            "instructions": instructions,
+            "speed": speed,
+            "volume": volume,
+            "pronunciations": read_pronunciations(pronunciations),
+        },
         replace=replace,
     )
     typer.echo(f"Stored '{asyncio.run(adding).id}' in {voices_dir}.")

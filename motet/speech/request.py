@@ -15,9 +15,8 @@ from motet.audio.formats import (
 )
 from motet.errors import RequestError, explain, invalid
 from motet.text.invisible import mark_lost_halves
-from motet.text.pronunciations import MAX_PRONUNCIATIONS, MAX_SPOKEN, MAX_WRITTEN
 from motet.text.tags import LONGEST_PAUSE
-from motet.voices.voice import MAX_NOTE
+from motet.voices.settings import MAX_NOTE, Language, Note, Pronunciations, Speed, Volume
 
 MAX_INPUT = 20_000
 MAX_TURNS = 500
@@ -43,14 +42,6 @@ _Temperature = Annotated[float, Field(ge=0, le=2)]
 _TopK = Annotated[int, Field(ge=-1)]
 _TopP = Annotated[float, Field(gt=0, le=1)]
 _Count = Annotated[int, Field(ge=1)]
-_Note = Annotated[str, Field(max_length=MAX_NOTE)]
-_Pronunciations = Annotated[
-    dict[
-        Annotated[str, Field(max_length=MAX_WRITTEN, pattern=r"\S")],
-        Annotated[str, Field(max_length=MAX_SPOKEN)],
-    ],
-    Field(max_length=MAX_PRONUNCIATIONS),
-]
 
 
 def _mend(text: object) -> object:
@@ -68,7 +59,7 @@ class Options(BaseModel):
     """Never checked: one server holds one model."""
     voice: str = Field("default", max_length=MAX_NOTE)
     """A stored voice, a preset or one of OpenAI's names; also `speaker`, or `{"id": name}`."""
-    instructions: _Note | None = None
+    instructions: Note | None = None
     """The style, which VoiceDesign adds to the voice's description; also `instruct`."""
     response_format: Format = "pcm"
     """The audio format."""
@@ -78,19 +69,19 @@ class Options(BaseModel):
     """In bit/s, for `mp3` (64000 by default), `opus` (48000) and `aac` (64000)."""
     channels: int = Field(1, ge=1, le=2)
     """Every supported model is mono, so 2 is refused."""
-    speed: float = Field(1.0, ge=0.25, le=4)
+    speed: Speed = 1.0
     """Tempo, at unchanged pitch."""
-    volume: float = Field(1.0, ge=0.1, le=4)
+    volume: Volume = 1.0
     """A factor on the amplitude. A limiter keeps loud peaks from clipping."""
-    language: str = Field("auto", max_length=100)
+    language: Language = "auto"
     """`auto`, an English name or an ISO code."""
     text_format: Literal["markdown", "plain"] = "markdown"
     """`markdown` reads Markdown, SSML, pauses and emoji as markup. `plain` cleans nothing."""
-    pronunciations: _Pronunciations | None = None
+    pronunciations: Pronunciations | None = None
     """Whole words, and what is said in their place, such as `{"nginx": "engine x"}`."""
     ref_audio: str | None = None
     """A clip of 1 to 30 s to clone, as base64 or a `data:` URI; also a list of one `references`."""
-    ref_text: _Note | None = None
+    ref_text: Note | None = None
     """The clip's transcript."""
     x_vector_only_mode: bool | None = None
     """Clone from the speaker embedding alone. True when there is no transcript."""
@@ -177,8 +168,8 @@ class Turn(BaseModel):
     )
 
     input: Annotated[str, Field(min_length=1, max_length=MAX_INPUT), BeforeValidator(_mend)]
-    voice: _Note | None = None
-    instructions: _Note | None = None
+    voice: Note | None = None
+    instructions: Note | None = None
     pause_after: Annotated[float, Field(ge=0, le=LONGEST_PAUSE)] | None = None
     """Seconds of silence. The default is 0.3, and nothing after the last turn."""
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from motet.errors import RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Ids, Prompt, SamplingParams, Script
-from motet.speech.request import Options
+from motet.speech.request import Options, SpeechRequest
 from motet.speech.speaker import InventedSpeaker
 from motet.text.dialogue import DialogueSegmenter, TurnText
 from motet.text.segment import Segment
 from motet.text.segmenter import Segmenter, TextRules
 from motet.text.splitter import Granularity
+from motet.voices.settings import find_problem
+from motet.voices.voice import Voice
 
 # Fields that not every model honours, and the value of each that asks for nothing.
 _MODEL_DEPENDENT = {
@@ -117,6 +119,27 @@ class ResolvedTurn:
     resolved: ResolvedRequest
     text: str
     pause_after: float
+
+
+def apply_voice_settings(
+    options: Options, voice: Voice, capabilities: Capabilities
+) -> tuple[Options, tuple[str, ...]]:
+    """Fill what the request leaves out from the voice, and name the settings that cannot apply.
+
+    Pronunciations are left to the caller, because they add to the request's own.
+    """
+    is_dialogue = isinstance(options, SpeechRequest) and bool(options.turns)
+    applied, ignored = {}, []
+    for name, value in voice.given_settings().items():
+        overridden = name in options.model_fields_set and getattr(options, name) is not None
+        if overridden or name == "pronunciations":
+            continue
+        is_shared = is_dialogue and name in ("speed", "volume")  # all turns have one encoder
+        if is_shared or find_problem(name, value, capabilities):
+            ignored.append(f"voice.{name}")
+        else:
+            applied[name] = value
+    return options.model_copy(update=applied) if applied else options, tuple(ignored)
 
 
 def check_support(options: Options, capabilities: Capabilities) -> None:

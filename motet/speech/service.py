@@ -17,6 +17,7 @@ from motet.speech.request import Options, SpeechRequest, Turn
 from motet.speech.resolved import (
     ResolvedRequest,
     ResolvedTurn,
+    apply_voice_settings,
     check_fit,
     check_support,
     choose_sampling,
@@ -79,11 +80,11 @@ class SpeechService:
 
         A request that is resolved `for_preview` never reaches the engine, and cannot be spoken.
         """
-        lexicons = self._lexicons
+        lexicons: tuple[Lexicon, ...] = ()
         if entries := options.pronunciations:
             is_small = len(entries) <= _SMALL_LEXICON
             own = Lexicon(entries) if is_small else await asyncio.to_thread(Lexicon, entries)
-            lexicons = (own, *lexicons)
+            lexicons = (own,)
         if isinstance(options, SpeechRequest) and options.turns:
             return await self._resolve_dialogue(options, options.turns, lexicons, for_preview)
         return await self._resolve_voice(options, lexicons, for_preview)
@@ -112,15 +113,23 @@ class SpeechService:
             if pause is None:
                 pause = TURN_PAUSE_SECONDS if index + 1 < len(turns) else 0.0
             resolved_turns.append(ResolvedTurn(speakers[key], turn.input, pause))
-        return replace(resolved_turns[0].resolved, turns=tuple(resolved_turns))
+        ignored = dict.fromkeys(name for each in speakers.values() for name in each.ignored)
+        first = resolved_turns[0].resolved
+        return replace(first, ignored=tuple(ignored), turns=tuple(resolved_turns))
 
     async def _resolve_voice(
         self, options: Options, lexicons: tuple[Lexicon, ...], for_preview: bool
     ) -> ResolvedRequest:
         capabilities = self.capabilities
         check_support(options, capabilities)
-        language = self._language(options.language)
         voice = None if options.ref_audio is not None else await self.voices.resolve(options.voice)
+        name, ignored = voice.id if voice else "none", options.unknown_fields
+        if voice:
+            options, unused = apply_voice_settings(options, voice, capabilities)
+            ignored += unused
+            if voice.pronunciations:
+                lexicons += (await asyncio.to_thread(lambda: voice.lexicon),)
+        language = self._language(options.language)
         script = Script(
             "",
             voice=voice.preset if voice else None,
@@ -130,7 +139,6 @@ class SpeechService:
             duration_tokens=options.duration_tokens,
             markup_free=not options.raw,
         )
-        name, ignored = voice.id if voice else "none", options.unknown_fields
         if for_preview and (options.ref_audio is not None or (voice and voice.clip_sha256)):
             name = voice.id if voice else "inline"
             script = await self._with_blank_clip(script, options, voice)
@@ -154,7 +162,7 @@ class SpeechService:
             capabilities.tags,
             capabilities.lasting_tags,
             plain=options.text_format == "plain",
-            lexicons=lexicons,
+            lexicons=lexicons + self._lexicons,
             language=language,
             pauses_split=not (capabilities.designs_voices or options.duration_tokens),
         )
@@ -203,7 +211,7 @@ class SpeechService:
         if voice:
             voice, file = await self.voices.with_clip(voice.id)
         else:
-            file = await asyncio.to_thread(clips.from_data_uri, options.ref_audio or "")
+            file = await asyncio.to_thread(clips.from_base64, options.ref_audio or "")
         script = self._transcribed(script, options, voice.ref_text if voice else options.ref_text)
         rate = self.capabilities.sample_rate
         samples = await clips.load_async(file, rate, "voice" if voice else "ref_audio")
@@ -264,7 +272,7 @@ class SpeechService:
 
 
 def _unpack(uri: str) -> tuple[bytes, str]:
-    file = clips.from_data_uri(uri)
+    file = clips.from_base64(uri)
     return file, clips.digest(file)
 
 

@@ -3,17 +3,18 @@
 import asyncio
 import difflib
 import time
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from motet.audio import clips
 from motet.errors import RequestError, explain, invalid
 from motet.models.prompt import Capabilities
 from motet.voices import names
+from motet.voices.settings import MAX_NOTE, Note, VoiceSettings, find_problem
 from motet.voices.store import VoiceStore
-from motet.voices.voice import MAX_NOTE, Voice
+from motet.voices.voice import Voice
 
 OPENAI_VOICES = frozenset(
     "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
@@ -25,18 +26,18 @@ _NAMES_SHOWN, _FILES_EXAMINED = 30, 200  # for an error's list of available voic
 _CHECKING_RATE = 24_000
 _TYPES = {"audio_sample": "audio_sample", "prompt": "prompt", "preset": "alias"}
 
-_Note = Annotated[str, Field(max_length=MAX_NOTE)]
 
+class _Notes(VoiceSettings):
+    """All that a new voice is given, except its name and its clip."""
 
-class _Notes(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    prompt: _Note | None
-    preset: _Note | None
-    ref_text: _Note | None
-    speaker_description: _Note | None
-    consent: _Note | None
-    display_name: _Note | None
+    prompt: Note | None
+    preset: Note | None
+    ref_text: Note | None
+    speaker_description: Note | None
+    consent: Note | None
+    display_name: Note | None
 
 
 class Voices:
@@ -100,6 +101,7 @@ class Voices:
         consent: str | None = None,
         display_name: str | None = None,
         type: str | None = None,
+        settings: Mapping[str, Any] | None = None,
         replace: bool = False,
     ) -> Voice:
         """Store a voice from exactly one source. Only `replace` overwrites a different voice."""
@@ -113,12 +115,16 @@ class Voices:
                 speaker_description=_given(speaker_description),
                 consent=_given(consent),
                 display_name=_given(display_name),
+                **(settings or {}),
             )
         except ValidationError as error:
             raise explain(error) from None
         source = self._source(audio_sample, notes)
         if _given(type) not in (None, source, _TYPES[source]):
             raise invalid("type", f"the source is '{source}'")
+        for setting, value in notes.given_settings().items():
+            if self._capabilities and (problem := find_problem(setting, value, self._capabilities)):
+                raise problem
         fields = notes.model_dump() | {"type": _TYPES[source], "created_at": int(time.time())}
         if audio_sample is not None:
             fields |= await _examine(audio_sample)

@@ -3,15 +3,15 @@
 import io
 import zipfile
 import zlib
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import model_validator
 
 from motet.audio import clips
-
-MAX_NOTE = 2_000
-"""The most characters in instructions, a transcript or a description."""
+from motet.text.pronunciations import Lexicon
+from motet.voices.settings import VoiceSettings
 
 _DAMAGE = (EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -20,10 +20,8 @@ class UnreadableVoice(Exception):
     """A voice's file exists, but cannot be used. The message says why."""
 
 
-class Voice(BaseModel):
+class Voice(VoiceSettings):
     """The contents of `voice.json`. Readers of format 1 ignore keys that they do not know."""
-
-    model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1
     id: str
@@ -46,11 +44,16 @@ class Voice(BaseModel):
             raise ValueError(f"a voice of type {self.type} lacks its source")
         return self
 
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        """The voice's pronunciations, which are indexed once for all its requests."""
+        return Lexicon(self.pronunciations or {})
+
     def describe(self) -> dict[str, object]:
         """Return the API's voice object."""
         shown = {"type", "created_at", "duration", "ref_text", "speaker_description"}
         head = {"id": self.id, "object": "audio.voice", "name": self.display_name or self.id}
-        return head | self.model_dump(include=shown)
+        return head | self.model_dump(include=shown) | self.given_settings()
 
     def mentions(self, text: str) -> bool:
         """Whether the id, the name or the description contains `text`, in any case."""

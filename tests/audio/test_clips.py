@@ -198,7 +198,7 @@ async def test_few_clips_are_decoded_at_once_and_few_wait(monkeypatch, limit):
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
 def test_base64_is_read_with_or_without_a_header_and_line_breaks(header, encode):
     clip = FORMS["mp3 streamed"]()
-    assert clips.from_data_uri(header + encode(clip).decode()) == clip
+    assert clips.from_base64(header + encode(clip).decode()) == clip
 
 
 @pytest.mark.parametrize(
@@ -206,4 +206,4 @@ def test_base64_is_read_with_or_without_a_header_and_line_breaks(header, encode)
 )
 def test_a_url_or_a_path_is_not_taken_for_base64(text):
     with pytest.raises(RequestError, match="No URL is fetched"):
-        clips.from_data_uri(text)
+        clips.from_base64(text)

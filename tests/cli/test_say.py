@@ -103,6 +103,9 @@ def test_a_voice_is_overwritten_only_with_replace_and_a_misspelt_preset_is_caugh
     with pytest.raises(MotetError, match="--replace"):
         create("--preset", "vivian")
     assert "Stored 'x'" in create("--preset", "vivian", "--replace").stdout
+    create("--preset", "vivian", "--speed", 1.2, "--language", "de", "--replace")
+    stored = json.loads(run("voices", "get", "x", "--voices-dir", tmp_path).stdout)
+    assert (stored["speed"], stored["language"]) == (1.2, "de")
 
 
 @pytest.mark.slow

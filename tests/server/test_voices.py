@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.server.wire import error_of
@@ -63,6 +65,18 @@ def test_a_name_in_use_is_replaced_only_when_asked_and_unknown_fields_are_named(
     assert small_server.http.delete(f"{VOICES}/小雨 Lee").is_success
 
 
+def test_a_voice_s_settings_speak_as_the_same_fields_of_a_request_do(small_server):
+    settings = {"language": "en", "speed": 1.5, "volume": 0.5, "pronunciations": {"there": "you"}}
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in settings.items()}
+    voice = small_server.http.post(VOICES, files=form(name="set", preset="ryan", **texts)).json()
+    assert settings.items() <= voice.items()
+    short = {"seed": 1, "max_new_tokens": 30}
+    spoken = small_server.speak(voice="set", **short).raise_for_status().content
+    assert spoken == small_server.speak(voice="ryan", **settings, **short).content
+    assert spoken != small_server.speak(voice="ryan", **short).content
+    assert small_server.http.delete(f"{VOICES}/set").is_success
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -70,6 +84,12 @@ def test_a_name_in_use_is_replaced_only_when_asked_and_unknown_fields_are_named(
         (form(name="a"), (400, "missing_parameter", "audio_sample")),
         (form(name="../a", preset="ryan"), (400, "invalid_value", "name")),
         (form(name="a", preset="bob"), (400, "voice_not_found", "preset")),
+        (form(name="a", preset="ryan", speed="nan"), (400, "invalid_value", "speed")),
+        (form(name="a", preset="ryan", language="elvish"), (400, "invalid_value", "language")),
+        (
+            form(name="a", preset="ryan", pronunciations="[]"),
+            (400, "invalid_value", "pronunciations"),
+        ),
         (form(name="Ryan", preset="vivian"), (409, "voice_is_preset", "name")),
         (form(name="a", audio_sample="a.wav"), (400, "invalid_value", "audio_sample")),
         (form(name="a") | {"audio_sample": CLIP}, (400, "unsupported_parameter", "audio_sample")),

@@ -11,7 +11,8 @@ from motet.server.bodies import read_form
 from motet.server.dialects import renaming, validate
 from motet.server.openai.ignored import ignored_fields_header
 from motet.server.state import voices_of
-from motet.voices.voice import MAX_NOTE, Voice
+from motet.voices.settings import MAX_NOTE
+from motet.voices.voice import Voice
 
 router = APIRouter(prefix="/voices", include_in_schema=False)
 

@@ -50,7 +50,7 @@ class _Object(BaseModel):
 
 class _Format(_Object):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] | None = None
-    rate: int | None = None
+    rate: float | None = None
 
 
 class _Output(_Object):
@@ -129,7 +129,8 @@ class Settings:
     instructions: str = ""
     max_output_tokens: Any = "inf"
     voice: Any = "default"
-    speed: Any = 1.0
+    speed: Any = None
+    """None leaves it to the voice."""
     format: str = "audio/pcm"
     motet: dict[str, Any] = field(default_factory=dict)
 
@@ -187,11 +188,12 @@ class Settings:
         format: dict[str, Any] = {"type": self.format}
         if self.format == "audio/pcm":  # G.711 has no choice of rate, and so no such field
             format["rate"] = _FORMATS[self.format][1]
+        speed = 1.0 if self.speed is None else self.speed
         return {
             "output_modalities": ["audio"],
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
-            "audio": {"output": {"format": format, "voice": self.voice, "speed": self.speed}},
+            "audio": {"output": {"format": format, "voice": self.voice, "speed": speed}},
             "motet": self.motet,
         }
 

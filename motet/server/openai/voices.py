@@ -5,16 +5,17 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 
 from motet.errors import RequestError, explain
 from motet.server.bodies import read_form
 from motet.server.errors import documented, error_response
 from motet.server.openai.ignored import ignored_fields_header
 from motet.server.state import voices_of
+from motet.voices.settings import SETTINGS, Pronunciations, VoiceSettings
 
 
-class VoiceForm(BaseModel):
+class VoiceForm(VoiceSettings):
     """Exactly one of `audio_sample`, `prompt` and `preset` is given.
 
     Unknown fields are ignored, and named in the header `X-Ignored-Fields`.
@@ -38,11 +39,17 @@ class VoiceForm(BaseModel):
     """Stored, and not verified."""
     type: str | None = None
     """If given, it must match the source."""
+    pronunciations: Json[Pronunciations] | None = None
+    """A JSON object of words, and what is said in their place."""
     replace: bool = False
     """Overwrite a different voice of this name, which is otherwise a 409 `voice_exists`."""
 
 
 class Voice(BaseModel):
+    """It also has each of the form's request settings, such as `speed`, that it was given."""
+
+    model_config = ConfigDict(extra="allow")
+
     id: str
     object: Literal["audio.voice"]
     name: str
@@ -116,7 +123,8 @@ async def create_voice(request: Request, response: Response) -> Voice:
         raise explain(error) from None
     ignored = form.model_extra or {}
     response.headers.update(ignored_fields_header(tuple(ignored)))
-    voice = await voices.add(**form.model_dump(exclude=set(ignored)))
+    fields = form.model_dump(exclude={*ignored, *SETTINGS})
+    voice = await voices.add(**fields, settings=form.given_settings())
     return Voice.model_validate(voice.describe())
 
 

@@ -3,7 +3,7 @@
 import { $, show } from "./page.js";
 
 const MAX_CHARACTERS = 20_000;
-const NEUTRAL = { language: "auto", speed: 1 };
+const neutral = { language: "auto", speed: 1 }; // what a request gets without asking
 
 export function offerSettings(model) {
   for (const field of document.querySelectorAll("[data-needs]")) {
@@ -17,6 +17,12 @@ export function offerSettings(model) {
   $("language").replaceChildren(...["auto", ...model.languages].map(option));
 }
 
+/** Move the slider to the chosen voice's own speed, unless the user has moved it. */
+export function followSpeed(speed) {
+  if (Number($("speed").value) === neutral.speed) $("speed").value = speed;
+  neutral.speed = speed;
+}
+
 /** Return the fields that the user has set. Throw if one of them is wrong. */
 export function fields() {
   const result = {};
@@ -28,7 +34,7 @@ export function fields() {
     if (!text.trim()) continue;
     let value = ["number", "range"].includes(control.type) ? Number(text) : text;
     if (name === "seed") value = BigInt(text);
-    if (value !== NEUTRAL[name]) result[name] = value;
+    if (value !== neutral[name]) result[name] = value;
   }
   return result;
 }

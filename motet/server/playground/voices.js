@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { $, reporting, show } from "./page.js";
+import { followSpeed } from "./request.js";
 
 const KINDS = { preset: "Preset", audio_sample: "Cloned", prompt: "Designed", alias: "Alias" };
 const INVENTED = { id: "default", type: "invented", speaker_description: "A new speaker each time" };
@@ -56,6 +57,7 @@ async function deleteChosen() {
 $("voices").oninput = () => {
   const voice = chosen();
   $("delete-voice").hidden = !isStored(voice);
+  followSpeed(+(voice?.speed ?? 1).toFixed(2));
   const designs = model.task_type === "VoiceDesign";
   const describes = designs && !isStored(voice); // the instructions are all that the model gets
   $("instructions").placeholder = describes ? "An older man with a low voice" : "Warm and unhurried";

@@ -116,6 +116,15 @@ async def test_a_new_voice_is_scrolled_into_sight(page, designing):
     await expect(page.get_by_role("radio", name="zoe")).to_be_in_viewport(ratio=0.9)
 
 
+async def test_the_slider_shows_a_voice_s_own_speed_and_can_override_it(page, designing):
+    designing.http.post(VOICES, data={"name": "quick", "prompt": "Low.", "speed": "1.5"})
+    await enter(page, designing)
+    await page.get_by_role("radio", name="quick").check()
+    await expect(page.locator("#speed-shown")).to_have_text("1.50×")
+    await page.get_by_label("Speed").fill("1")
+    await expect(page.locator("#curl")).to_contain_text('"speed": 1')
+
+
 async def test_a_blank_description_is_explained_in_the_page_s_terms(page, designing):
     await enter(page, designing)
     await describe(page, "zoe", "  ")
