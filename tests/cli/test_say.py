@@ -74,6 +74,19 @@ def test_an_argument_a_windows_file_and_standard_input_are_spoken_alike(tmp_path
         assert np.abs(decode(data, format)[0] - clean).max() <= 1 / 32768
 
 
+def test_a_dry_run_prints_the_segments_of_a_file(tmp_path):
+    (tmp_path / "list.txt").write_bytes(b"Pack these things:\r\nTent\r\nGPS\r\n\r\n**Go.**")
+    (tmp_path / "words.json").write_text('{"GPS": "G P S"}', "utf-8-sig")
+    flags = ["--model", "demo", "--dry-run", "--pronunciations", tmp_path / "words.json"]
+    assert json.loads(run("say", "-f", tmp_path / "list.txt", *flags).stdout)["segments"] == [
+        {"text": "Pack these things: Tent\nG P S", "start": 0, "end": 27, "pause_after": 0.5},
+        {"text": "Go.", "start": 29, "end": 36, "pause_after": 0},
+    ]
+    (tmp_path / "words.json").write_text('["GPS"]')
+    with pytest.raises(MotetError, match=r"words\.json is not a JSON object of pronunciations"):
+        run("say", "Hi.", *flags)
+
+
 def test_voices_are_created_listed_got_and_deleted(tmp_path, monkeypatch):
     monkeypatch.setenv("MOTET_VOICES_DIR", str(tmp_path / "voices"))
     assert "no voices" in run("voices", "list").stdout

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.text.answers import ANSWERS
 from tests.whisper import transcribe, transcribe_all, word_error_rate
 
 pytestmark = pytest.mark.slow
@@ -31,6 +32,17 @@ def test_greedy_speech_is_understood_as_well_as_the_model_card_says(demo):
 
 def test_sampled_speech_is_within_the_model_card_s_range(rate_one_by_one):
     assert rate_one_by_one <= 3 / WORDS
+
+
+def test_an_llms_answers_are_heard_as_well_as_their_plain_versions(demo):
+    plain = [text for _, text in ANSWERS]
+    rates = []
+    for texts in zip(*ANSWERS, strict=True):
+        spoken = [demo.say(text, language="en", seed=0) for text in texts]
+        assert {speech.finish_reason for speech in spoken} == {"stop"}
+        rates.append(word_error_rate(plain, transcribe_all([speech.audio for speech in spoken])))
+    print(f"word errors: {rates[0]:.2%} with markup, {rates[1]:.2%} plain")
+    assert rates[0] <= rates[1] + 0.02
 
 
 def test_two_thousand_words_are_read_as_clearly_as_their_sentences(demo, rate_one_by_one):

@@ -51,8 +51,9 @@ class Puppet(Engine):
         self._route(Audio(id, pcm))
         return pcm
 
-    def finish(self, id, reason="stop"):
-        self._route(Finished(id, reason, 5, 0.0, np.zeros((5, 16), np.int32)))
+    def finish(self, id, reason="stop", codes=None):
+        codes = np.zeros((5, 16), np.int32) if codes is None else codes
+        self._route(Finished(id, reason, 5, 0.0, codes))
 
     def fail(self, id, code="generation_failed"):
         self._route(Failed(id, code, "It broke."))
