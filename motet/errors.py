@@ -49,14 +49,6 @@ def unsupported(field: str) -> RequestError:
     return RequestError("unsupported_parameter", f"This model does not take '{field}'.", field)
 
 
-def check_text(text: str, field: str) -> None:
-    """Refuse half a character. JSON and command lines can carry one, but no tokenizer takes it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise invalid(field, "it is not valid Unicode") from None
-
-
 def explain(error: "ValidationError") -> RequestError:
     """Turn pydantic's first complaint into a request error. It never quotes the value."""
     first = error.errors(include_input=False, include_url=False)[0]

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from motet.errors import RequestError
 from motet.server.connection import connection_of
 from motet.server.limits import MAX_BODY_BYTES, MAX_JSON_VALUES
+from motet.text.invisible import LOST_HALF
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _MAX_FORM_FIELDS = 100
@@ -20,6 +21,13 @@ _MAX_FORM_FIELDS = 100
 
 class _InMemoryParser(MultiPartParser):
     spool_max_size = MAX_BODY_BYTES  # an upload needs no writable disk
+
+
+# JavaScript's `slice` can cut an emoji in two, and the parser refuses the half that is left.
+_HALF_A_CHARACTER = re.compile(
+    rb"\\u(?<!\\\\u)(?i:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)"
+)
+_LOST_HALF = LOST_HALF.encode()
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -67,7 +75,7 @@ def parse_json(body: bytes | bytearray | str) -> dict[str, Any]:
     if data.startswith(BOM_UTF8):
         data = data[len(BOM_UTF8) :]
     try:
-        fields = pydantic_core.from_json(data)
+        fields = pydantic_core.from_json(_HALF_A_CHARACTER.sub(_LOST_HALF, data))
     except ValueError as error:
         raise RequestError("invalid_json", f"This is not valid UTF-8 JSON: {error}.") from None
     if not isinstance(fields, dict):

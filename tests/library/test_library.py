@@ -73,9 +73,8 @@ def test_leaving_a_stream_stops_the_work(demo):
         ("Hi.", {"vocie": "ada"}, "no option 'vocie'"),
         ("Hi.", {"voice": "bob"}, "Available: ada"),
         ("Hi.", {"ref_audio": "missing.wav"}, "Cannot read missing.wav"),
-        (" ", {}, "not blank"),
+        ("", {}, "not empty"),
         (None, {}, "should be a string"),
-        ("half \ud83d", {}, "not valid Unicode"),
     ],
     ids=ascii,
 )

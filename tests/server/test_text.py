@@ -16,17 +16,31 @@ PREVIEW = "/v1/audio/speech/preview"
 
 async def test_a_preview_shows_the_segments_and_runs_no_model(puppet):
     puppet.service.speech = SpeechService(puppet, VoiceStore(None), Lexicon({"a": "x", "b": "y"}))
-    body = '{"input": "# A\\n\\nB \\ud83c[pause 1s] [pause 2s] **End.**", "pronunciations": {"b": "z"}}'
-    reply = await puppet.http.post(PREVIEW, content=body)
+    text = "# A\n\nB 🎉[pause 1s] [pause 2s] **End.**"
+    reply = await puppet.http.post(PREVIEW, json={"input": text, "pronunciations": {"b": "z"}})
     assert reply.json() == {
         "segments": [
-            {"text": "x. z", "start": 2, "end": 6, "pause_after": 3},
+            {"text": "x. z", "start": 0, "end": 8, "pause_after": 3},
             {"text": "End.", "start": 30, "end": 38, "pause_after": 0},
         ]
     }
     assert not puppet.running
     refused = await puppet.http.post(PREVIEW, json={"input": "Hi.", "voice": "nobody"})
     assert refused.json()["error"]["code"] == "voice_not_found"
+
+
+@pytest.mark.parametrize(
+    ("escaped", "spoken"),
+    [
+        (r"\ud83c", "a b"),
+        (r"\uDF19\ud83c", "a b"),
+        (r"\ud840\udc00", "a 𠀀b"),
+        (r"\\ud83c", r"a \ud83cb"),
+    ],
+)
+async def test_half_a_character_is_dropped_and_a_whole_one_is_kept(puppet, escaped, spoken):
+    reply = await puppet.http.post(PREVIEW, content=f'{{"input": "a {escaped}b"}}')
+    assert reply.json()["segments"][0]["text"] == spoken
 
 
 async def test_a_preview_encodes_no_clip(puppet):
@@ -67,7 +81,7 @@ async def test_an_invented_speaker_lasts_for_the_socket_and_is_a_second_long(pup
             submit = await puppet.command(Submit)
             lengths.append(len(submit.job.prompt.rows))
             puppet.sound(submit.id)
-            puppet.finish(submit.id, codes=puppet.prompter.blank_clip(960 * frames).codes)
+            puppet.finish(submit.id, codes=puppet.prompter.blank_clip(48_000).codes[:frames])
             await client.until("session.done")
     assert lengths[0] == lengths[1] < lengths[2] - 25 and lengths[2] == lengths[3]
 

@@ -3,7 +3,7 @@
 ANSWERS = [
     ("Done! ✅✅✅\n\nYour table is booked for Friday.", "Done! Your table is booked for Friday."),
     (
-        "<think>The user wants the weather. Keep it short.</think>\n\nIt will be **sunny** all day.",
+        "<think>They want the weather. Keep it short.</think>\n\nIt will be **sunny** all day.",
         "It will be sunny all day.",
     ),
     (

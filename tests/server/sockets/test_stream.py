@@ -174,7 +174,6 @@ async def test_a_failure_drops_the_rest_of_its_utterance_only(puppet, heard):
 BAD_MESSAGES = [
     ("{", "invalid_json", None),
     ("[]", "invalid_json", None),
-    ('{"type": "input.text", "text": "\\ud800"}', "invalid_json", None),
     ("[" * 1000, "invalid_json", None),
     (b"\x00", "invalid_json", None),
     ({}, "unknown_event", "type"),
