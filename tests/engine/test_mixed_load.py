@@ -126,6 +126,23 @@ def test_files_leave_slots_and_pages_for_listeners(slots, pages):
     assert crowd.gaps == []
 
 
+def test_files_sit_out_of_steps_and_codec_calls_until_a_newcomers_first_chunk():
+    world = World(GPU, slots=64, pages=10_000, checked=False)
+    world.scheduler.costs.step.drift = 10  # loaded, so the first chunk is longer
+    files = [world.submit(job([i], 500, paced=False)) for i in range(40)]
+    world.run(0.03)
+    newcomer = world.submit(job([99], 50))
+    while newcomer not in [stream.id for stream in world.scheduler.running]:
+        world.run(world.tick)
+    streams = [world.batcher.streams[id] for id in files]
+    before = [(stream.launched, stream.decoded) for stream in streams]
+    while not world.batcher.streams[newcomer].decoded:
+        assert [(stream.launched, stream.decoded) for stream in streams] == before
+        world.run(world.tick)
+    assert world.batcher.streams[newcomer].decoded == POLICY.prebuffer_frames
+    world.finish(within=5)
+
+
 @pytest.mark.slow
 def test_beside_forty_files_on_an_h100_listeners_start_at_once_and_cost_the_files_little():
     crowd, rng = crowd_on(QWEN, slots=512, pages=65_000), random.Random(0)

@@ -57,7 +57,7 @@ class Batcher:
         self._frame_count = 0
         self._recent_steps: list[tuple[int, float]] = []
         self._chunks_may_be_ready = False
-        self._opening = False
+        self._latest = ScheduledBatch()
         self._gather_until = 0.0
         self._codec_started = 0.0
 
@@ -131,7 +131,7 @@ class Batcher:
 
         It is launched as late as still keeps the device busy, so that newcomers can catch it.
         """
-        if self._opening and self.busy:
+        if self._latest.opens and self.busy:
             return False  # a newcomer's first sound is decoded before anything else is queued
         if len(self.steps) != 1:
             return not self.steps
@@ -144,7 +144,8 @@ class Batcher:
         """Schedule a step, launch it if it has rows, and refuse those who cannot wait."""
         now = self.clock()
         batch = self.scheduler.schedule(now)
-        self._opening = batch.opens
+        self._chunks_may_be_ready |= self._latest.express and not batch.express  # those of files
+        self._latest = batch
         self.runner.prepare(batch)
         if batch.rows:
             self.steps.append(Step(batch, *self.runner.launch(batch), started=now))
@@ -208,7 +209,9 @@ class Batcher:
         """Decode the chunks that are ready, if there are any."""
         now, vocoder, scheduler = self.clock(), self.vocoder, self.scheduler
         costs, policy, running = scheduler.costs, scheduler.policy, scheduler.running
-        chunks = next_chunks(running, now, costs, policy, vocoder.most, vocoder.growth)
+        chunks = next_chunks(
+            running, now, costs, policy, vocoder.most, vocoder.growth, self._latest.express
+        )
         self._chunks_may_be_ready = bool(chunks)  # a full call may have left some behind
         if not chunks:
             return
@@ -216,8 +219,12 @@ class Batcher:
         self._codec_started = now
         priming = False
         for chunk in chunks:
-            chunk.stream.decoded = chunk.end
-            priming |= chunk.end <= chunk.stream.primer_frames
+            stream = chunk.stream
+            stream.decoded = chunk.end
+            if chunk.end > stream.quiet_frames:
+                stream.express = False
+            elif chunk.end <= stream.primer_frames:
+                priming = True
         if self.steps:  # the codec goes first on a GPU, and only its fixed cost can overlap
             self.steps[0].least_seconds += vocoder.frames * costs.codec.each
         if priming:

@@ -19,12 +19,23 @@ class Chunk:
 
 
 def next_chunks(
-    streams: Sequence[Stream], now: float, costs: Costs, policy: Policy, most: int, growth: int
+    streams: Sequence[Stream],
+    now: float,
+    costs: Costs,
+    policy: Policy,
+    most: int,
+    growth: int,
+    express: bool,
 ) -> list[Chunk]:
-    """Choose up to `most` frames, the nearest deadline first."""
+    """Choose up to `most` frames, the nearest deadline first.
+
+    While a newcomer has `express` steps, files wait here too, or their chunks would delay those.
+    """
     if len(streams) == 1 and streams[0].alone:
         return _repeatable_chunk(streams[0], most, growth)
     ready = _ready_chunks(streams, now, costs, policy)
+    if express:
+        ready = [entry for entry in ready if entry[1].job.paced]
     if not ready:
         return []
     budget = _frame_budget(streams, now, costs, policy, most)

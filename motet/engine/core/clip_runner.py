@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -47,8 +48,10 @@ class ClipRunner:
     def warm_up(self, lengths: tuple[float, ...] = GRAPH_SECONDS) -> None:
         """Capture a graph for each of these lengths in seconds, and encode one clip."""
         noise = np.random.default_rng(0).normal(0, 0.1, self._sample_rate).astype(np.float32)
-        for seconds in sorted(lengths if self._graphs else (), reverse=True):
-            size = round(seconds * self._sample_rate)
+        sizes = [round(seconds * self._sample_rate) for seconds in lengths] if self._graphs else []
+        for size, executor in product(sizes, self._graphs):
+            executor.run_before_capture(size, _pack(noise, size))
+        for size in sorted(sizes, reverse=True):
             values = _pack(noise, size)
             self.seconds[size] = max(executor.prepare(size, values) for executor in self._graphs)
         self.launch(noise)

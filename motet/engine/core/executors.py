@@ -68,6 +68,9 @@ class EagerExecutor(Generic[Shape]):
         """Call the function here and now, and drop the result."""
         self._function(shape, torch.from_numpy(values).to(self._device))
 
+    def run_before_capture(self, shape: Shape, values: Ids) -> None:
+        """Do the eager call that `prepare` would begin with, while no graph holds memory yet."""
+
     def prepare(self, shape: Shape, values: Ids) -> float:
         """Make a shape ready to launch, and give the seconds that it takes."""
         seconds = []
@@ -157,15 +160,23 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._transfers = deque([_Transfer(), _Transfer()])
+        self._has_run: set[Shape] = set()
+
+    def run_before_capture(self, shape: Shape, values: Ids) -> None:
+        if shape not in self._has_run:  # This compiles kernels and makes plans. A capture cannot.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self._stream):
+                self.rehearse(shape, values)
+            self._has_run.add(shape)
 
     def prepare(self, shape: Shape, values: Ids) -> float:
         """Capture a graph. Start with the largest shape, so that the others fit in its memory."""
+        self.run_before_capture(shape, values)
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             inputs = torch.from_numpy(values).to(self._device)
-            self._function(shape, inputs)  # compiles the kernels, which a capture cannot
-            torch.cuda.empty_cache()  # During a capture, torch cannot reclaim that call's memory.
+            torch.cuda.empty_cache()  # During a capture, torch cannot reclaim cached memory.
             graph.capture_begin(self._pool)
             output = self._function(shape, inputs)
             graph.capture_end()

@@ -32,8 +32,10 @@ class ScheduledBatch:
     joined: list[Stream] = field(default_factory=list)
     """The streams that were admitted for this step."""
     rows: int = 0
+    express: bool = False
+    """Whether it is kept short for a newcomer."""
     opens: bool = False
-    """Whether it makes an express stream's first sound, which should be decoded next."""
+    """Whether it may complete that newcomer's first chunk, which should then be decoded next."""
 
 
 class Scheduler:
@@ -203,7 +205,7 @@ class Scheduler:
     def _fill(self, batch: ScheduledBatch, ranking: Ranking, budget: int, now: float) -> None:
         """Give rows to the streams in order, until the budget is spent."""
         urgent_at, page_size = now + self.policy.urgent_seconds, self.pool.page_size
-        express = any(stream.express for _, stream in ranking)
+        express = batch.express = any(s.express and due <= urgent_at for due, s in ranking)
         for place, (due, stream) in enumerate(ranking):
             if express and batch.rows and due > urgent_at:
                 break  # whoever can wait sits out, so that the newcomer's step is short
@@ -235,8 +237,8 @@ class Scheduler:
     def _decode(self, stream: Stream, batch: ScheduledBatch) -> None:
         batch.decode.append((stream, stream.launched))
         stream.launched += 1
-        if stream.express and stream.launched == stream.spec.opening_steps:
-            stream.express, batch.opens = False, True
+        if stream.express and stream.launched >= stream.spec.opening_steps:
+            batch.opens = True
 
     def _count_file_share(self, batch: ScheduledBatch) -> None:
         """Keep the account of rows that files are owed. It remembers one full step at most."""

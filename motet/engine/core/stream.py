@@ -90,7 +90,7 @@ class Stream:
     filled: int = 0
     """How many positions the KV cache holds, once the steps in flight have run."""
     express: bool = False
-    """Whether streams that can wait sit out until its first sound, so that its steps are short."""
+    """Whether streams that can wait sit out until its first chunk, so that its steps are short."""
     alone: bool = True
     """Whether it has never had a neighbour. Its chunks then have sizes that repeat exactly."""
 

@@ -126,7 +126,8 @@ class SpeakerEncoder:
         z = self.merge(torch.cat(outputs), span)
         overall = _moments(z, span.weights).expand(-1, z.shape[1])
         scores = self.score(self.summarize(torch.cat([z, overall]), span))
-        return self.out(_moments(z, scores.where(span.inside, -torch.inf).softmax(1)))[:, 0]
+        attention = scores.masked_fill(~span.inside, -torch.inf).softmax(1)
+        return self.out(_moments(z, attention))[:, 0]
 
     def mel(self, samples: Tensor, length: Tensor) -> Tensor:
         """[filters, samples // HOP], the logarithm of magnitudes."""
