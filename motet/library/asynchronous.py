@@ -65,6 +65,7 @@ class AsyncSynthesizer:
         pronunciations: dict[str, str] | None = None,
         **settings: Any,
     ) -> None:
+        settings.setdefault("max_queue", None)  # a program's own calls wait, and are never refused
         self._engine = Engine(Settings(model=os.fspath(model), **settings))
         self._process_id = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
