@@ -109,8 +109,7 @@ def _spaced(words: Sequence[WordTime]) -> Iterator[str]:
     """Yield each word, with a space before it unless it touched the previous word in the text."""
     yield words[0].word
     for previous, word in pairwise(words):
-        touching = previous.position + len(previous.written) == word.position
-        yield word.word if touching else f" {word.word}"
+        yield f" {word.word}" if previous.ends_run else word.word
 
 
 def _escape(text: str, format: SubtitleFormat) -> str:

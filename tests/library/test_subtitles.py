@@ -12,7 +12,8 @@ from motet.speech.events import WordTime
 
 def timed(text, pace=0.3, pattern=r"\S+"):
     words = enumerate(re.finditer(pattern, text))
-    return [WordTime(w[0], i * pace, (i + 1) * pace, w.start(), w[0], True) for i, w in words]
+    spaced = " " in text
+    return [WordTime(w[0], i * pace, (i + 1) * pace, w.start(), w[0], spaced) for i, w in words]
 
 
 def read_back(folder, words, format):

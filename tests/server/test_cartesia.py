@@ -79,7 +79,7 @@ async def test_events_are_the_socket_s_messages_and_no_tag_is_spoken(puppet, mon
     [
         ({"voice": "a0e99841"}, 404, "voice_not_found", "motet voices create"),
         ({"voice": {"mode": "embedding", "embedding": [0.1]}}, 400, "unsupported_parameter", "id"),
-        ({"transcript": " "}, 400, "invalid_value", "'transcript'"),
+        ({"transcript": ""}, 400, "invalid_value", "'transcript'"),
         ({"transcript": "a" * 20_001}, 400, "input_too_long", "'transcript'"),
         ({"output_format": {"container": "raw"}}, 400, "missing_parameter", "format.sample_rate'"),
         ({"output_format": RAW | {"sample_rate": 7}}, 400, "invalid_value", "format.sample_rate'"),
