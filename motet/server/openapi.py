@@ -1,4 +1,4 @@
-"""The OpenAPI document: FastAPI's own, with what it cannot see for itself."""
+"""The OpenAPI document: FastAPI's own, with the key added and the 422 responses removed."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 import httptools
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -175,7 +175,7 @@ class HttpProtocol(HttpToolsProtocol):
         response = error_response(error, status)
         headers = [*response.raw_headers, (b"connection", b"close")]
         head = STATUS_LINE[status] + b"".join(b"%b: %b\r\n" % header for header in headers)
-        self.transport.write(b"%b\r\n%b" % (head, response.body))
+        self.transport.write(head + b"\r\n" + response.body)
         self.transport.close()
 
     # Answering
@@ -195,16 +195,11 @@ class HttpProtocol(HttpToolsProtocol):
     def _run(
         self, cycle: RequestResponseCycle, app: Any, scope: Scope, receive: Receive, send: Send
     ) -> Awaitable[None]:
-        def send_while_open(message: Message) -> Awaitable[None]:
-            if self.transport.is_closing():  # uvloop would raise, and uvicorn log a traceback
-                return self._connection.drop()
-            if scope["http_version"] == "1.0":
-                self._avoid_chunks(cycle, message)
-            return send(message)
+        if scope["http_version"] == "1.0":
+            send = functools.partial(self._send_without_chunks, cycle)
+        return self._connection.run(app, scope, receive, send)
 
-        return self._connection.run(app, scope, receive, send_while_open)
-
-    def _avoid_chunks(self, cycle: RequestResponseCycle, message: Message) -> None:
+    def _send_without_chunks(self, cycle: RequestResponseCycle, message: Any) -> Awaitable[None]:
         """HTTP/1.0 has no chunks, so the body ends when the connection closes."""
         cycle.chunked_encoding = False
         cycle.expected_content_length = len(message.get("body", b""))
@@ -213,6 +208,7 @@ class HttpProtocol(HttpToolsProtocol):
         linger = struct.pack("ii", not is_last, 0)
         client = self.transport.get_extra_info("socket")
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        return cycle.send(message)
 
 
 class _MeasuredQueue(asyncio.Queue[Any]):

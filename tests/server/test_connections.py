@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import socket
-import struct
 
 import pytest
 from websockets.asyncio.client import connect
@@ -111,6 +110,16 @@ async def test_a_broken_http_1_0_stream_does_not_look_whole(puppet, dial):
         await caller.rest()
 
 
+async def test_an_http_1_0_client_may_leave_in_the_middle_of_a_stream(puppet, dial):
+    caller = await dial(head(version="1.0") + BODY)
+    id = await puppet.submitted()
+    puppet.sound(id)
+    assert await caller.status() == 200
+    caller.transport.abort()
+    puppet.sound(id, seconds=20)
+    assert await puppet.command(Cancel) == Cancel(id)
+
+
 async def test_pipelined_requests_are_answered_in_order(dial):
     caller = await dial(HEALTH + b"GET /nothing HTTP/1.1\r\nConnection: close\r\n\r\n")
     assert await caller.status() == 200
@@ -138,20 +147,6 @@ async def test_a_hang_up_after_a_large_body_is_noticed(puppet, dial):
     id = await puppet.submitted()
     caller.transport.close()
     assert await puppet.command(Cancel) == Cancel(id)
-
-
-async def test_a_reset_just_before_a_response_logs_no_error(puppet):
-    with socket.create_connection(puppet.address) as caller:
-        body = BODY.replace(b"{", b'{"stream": false,')
-        caller.sendall(head(len(body)) + body)
-        id = await puppet.submitted()
-        # The reset comes after the loop has last looked at the socket, and before the first write.
-        (protocol,) = puppet.web.server_state.connections
-        protocol.transport.pause_reading()
-        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    puppet.sound(id, seconds=20)  # enough for several writes in one turn of the loop
-    puppet.finish(id)
-    await until(lambda: puppet.service.idle)
 
 
 @pytest.mark.parametrize(
