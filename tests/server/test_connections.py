@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import socket
+import weakref
 
 import pytest
 from websockets.asyncio.client import connect
@@ -132,6 +134,22 @@ async def test_a_hang_up_behind_pipelined_requests_cancels_and_logs_no_error(pup
     caller.transport.abort()
     puppet.sound(id)
     assert await puppet.command(Cancel) == Cancel(id)
+
+
+@pytest.mark.parametrize("body", [BODY, BODY.replace(b"{", b'{"voice": "nobody",')])
+async def test_a_closed_connection_is_freed_without_the_garbage_collector(puppet, dial, body):
+    """A collection stops every stream, and until it comes, the garbage keeps its buffers."""
+    gc.disable()
+    try:
+        caller = await dial(head(len(body)) + body)
+        if body is BODY:
+            await puppet.speak()
+        await caller.status()
+        (protocol,) = map(weakref.ref, puppet.web.server_state.connections)
+        caller.transport.close()
+        await until(lambda: protocol() is None)
+    finally:
+        gc.enable()
 
 
 async def test_a_pipeline_has_a_limit(dial):
