@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict
 
 from motet.speech.resolved import ResolvedRequest
 from motet.text.segmenter import Flush
-from motet.text.splitter import Granularity
 
 
 class PreviewSegment(BaseModel):
@@ -29,11 +28,9 @@ class Preview(BaseModel):
     segments: list[PreviewSegment]
 
 
-async def preview(
-    resolved: ResolvedRequest, text: str, granularity: Granularity = "none"
-) -> Preview:
+async def preview(resolved: ResolvedRequest, text: str) -> Preview:
     """A segment with nothing to say is left out, and its pause is added to the one before it."""
-    segmenter = resolved.read(text, granularity)
+    segmenter = resolved.read(text, "none")
     shown: list[PreviewSegment] = []
     while not isinstance(segment := segmenter.take(most_reads=2), Flush):
         await asyncio.sleep(0)  # A long text must not delay the worker's streams.

@@ -73,7 +73,8 @@ class Trace(NamedTuple):
                 pause_before[after] += next(lengths, 0.0)
             spoken[max(0, after - 1)] += char.replace(_TAG, "")
 
-        words, pause = [], 0.0
+        words: list[Word] = []
+        pause = 0.0
         for (start, end), said, seconds in zip(spans, spoken, pause_before, strict=False):
             said, pause = tidy_spaces(said).strip(), pause + seconds
             text = self.written[start:end]

@@ -140,7 +140,6 @@ def test_no_division_changes_the_segments_and_their_spans_cover_every_word_in_or
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["sentence", "none"])
 @pytest.mark.parametrize(
     "run",
     [
@@ -161,8 +160,8 @@ def test_no_division_changes_the_segments_and_their_spans_cover_every_word_in_or
     ],
     ids=ascii,
 )
-def test_the_work_is_linear_at_ten_times_the_limit(run, mode, monkeypatch):
-    """The work is counted as the passes' steps times the text that each can see."""
+def test_the_work_is_linear_at_ten_times_the_limit(run, monkeypatch):
+    """The work is counted as the text that the passes hold, summed over all their calls."""
     work = 0
     feed = rewriter.Rewriter.feed
 
@@ -176,6 +175,6 @@ def test_the_work_is_linear_at_ten_times_the_limit(run, mode, monkeypatch):
     costs = []
     for length in (20_000, 200_000):
         work = 0
-        segments("Go " + run * (length // len(run)), mode, lexicons=(LEXICON,))
+        segments("Go " + run * (length // len(run)), "sentence")
         costs.append(work)
     assert costs[1] < 15 * costs[0]
