@@ -143,7 +143,8 @@ def _mix_both_ways(block: Samples) -> Samples:
     channels = block.shape[1]
     weights = np.full((channels, 2), 1 / channels, np.float32)
     weights[1::2, 1] *= -1
-    return np.dot(block, weights)  # [frames, 2]
+    mixes: Samples = np.dot(block, weights)  # [frames, 2]
+    return mixes
 
 
 def _choose_mix(blocks: Iterable[Samples]) -> Samples:

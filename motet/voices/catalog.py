@@ -128,7 +128,7 @@ class Voices:
         fields = notes.model_dump() | {"type": _TYPES[source], "created_at": int(time.time())}
         if audio_sample is not None:
             fields |= await _examine(audio_sample)
-        voice = Voice(id=id, **fields)
+        voice = Voice.model_validate({"id": id, **fields})
         return await asyncio.to_thread(self._store.write, voice, audio_sample, replace=replace)
 
     async def delete(self, name: str) -> str:
