@@ -35,6 +35,7 @@ ENTRIES = (
     Entry("qwen-0.6b-base", f"{_QWEN}-0.6B-Base", "a clip", 2.5, 1.5, 4, 41),
     Entry("moss", f"{_MOSS}-v1.5", "a clip, or invented", 24.1, 16.4, 22.5, 180),
     Entry("moss-v1.0", _MOSS, "a clip, or invented", 24.1, 16.4, 22.5, 180),
+    Entry("moss-design", "OpenMOSS-Team/MOSS-VoiceGenerator", "a description", 11.3, 4.6, 8, 45),
     Entry(
         "higgs",
         "bosonai/higgs-audio-v3-tts-4b",

@@ -22,11 +22,11 @@ OWN = -2
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's input. The first rows end in a draw; the others only fill the KV cache."""
+    """One step's input. The first rows decode and sample; the others only prefill the cache."""
 
     rows: Rows
     ids: Tensor  # [rows, columns] int32
-    decode: Tensor  # [batch] int32: the slot of each first row, or the spare one if it only fills
+    decode: Tensor  # [batch] int32: the slot of each first row, or the spare one if it prefills
     slots: Slots
     cache: Sequence[Tensor]  # one a layer
 

@@ -62,14 +62,16 @@ class Capabilities:
     """It has no voice but a cloned one."""
     designs_voices: bool = False
     """`instructions` describe the speaker, and every generation is a new one."""
+    needs_description: bool = False
+    """It cannot speak without `instructions`."""
     takes_live_text: bool = False
     """Text can be fed into a running generation (`Script.live`)."""
     extra_steps: int = 0
     """F frames take at most F + this many steps."""
     delay_steps: int = 0
-    """Of those, so many come before the step that completes the first frame."""
+    """How many of those extra steps come before the step that completes the first frame."""
     silent_frames: int = 0
-    """Its voices open with so many, which are of no use to a listener by themselves."""
+    """How many frames of silence its speech opens with. Alone they are of no use to a listener."""
     tags: re.Pattern[str] | None = None
     """Matches the control tags that may stand in a text."""
     lasting_tags: re.Pattern[str] | None = None

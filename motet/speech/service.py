@@ -154,6 +154,12 @@ class SpeechService:
                 "with POST /v1/audio/voices or `motet voices create`, and name it in 'voice'."
             )
             raise RequestError("voice_required", message, "voice")
+        if capabilities.needs_description and not script.instructions:
+            message = (
+                "This model speaks only in described voices. Describe one in 'instructions', or "
+                "store a voice that has a description, and name it in 'voice'."
+            )
+            raise RequestError("voice_required", message, "instructions")
         invents = voice is None and script.clip is None and "ref_audio" in capabilities.supports
         anchor = anchor_frames(capabilities, self._context) if invents else 0
         rules = TextRules(

@@ -162,13 +162,14 @@ def test_an_unknown_key_is_never_refused(tmp_path, where):
 @pytest.mark.parametrize(
     ("values", "file", "named"),
     [
-        ({"gen_token_id": 1, "audio_ch0_vocab_size": 1}, None, "a MOSS-VoiceGenerator"),
         ({}, "processing_moss_tts.py", "a MOSS-TTSD"),
         ({}, "generation_config.json", "a MOSS-TTSD"),
         ({"n_vq": 16}, None, "a MOSS-SoundEffect or"),
     ],
 )
-def test_the_siblings_of_moss_are_refused_by_name(tmp_path, values, file, named):
+def test_the_siblings_of_moss_that_are_not_served_are_refused_by_name(
+    tmp_path, values, file, named
+):
     folder = shutil.copytree(FIXTURES / "moss-tts/tts-6", tmp_path / "any-name")
     edit_json(folder / "config.json", lambda config: config.update(values))
     if file:

@@ -33,7 +33,8 @@ CUSTOM, SMALL, BASE, DESIGN = (
     FIXTURES / "qwen3-tts" / name for name in ("custom-1b7", "custom-0b6", "base-0b6", "design-1b7")
 )
 HIGGS, MOSS = FIXTURES / "higgs-tts/tiny-tied", FIXTURES / "moss-tts/tts-6"
-CODECS = {MOSS: str(FIXTURES / "moss-tts/codec")}
+MOSS_DESIGN = FIXTURES / "moss-tts/voice-generator"
+CODECS = dict.fromkeys([MOSS, MOSS_DESIGN], str(FIXTURES / "moss-tts/codec"))
 
 
 def tone(seconds, dbfs=-12, hertz=200, rate=RATE):

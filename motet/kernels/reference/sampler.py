@@ -17,7 +17,7 @@ GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCE
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """Who draws. All but `slots` are indexed by slot, and may be strided."""
+    """The streams that sample. All fields but `slots` are indexed by slot, and may be strided."""
 
     slots: Tensor  # [batch] int32
     settings: Tensor  # [slots, 4] float32: temperature, top-k (0 is off), top-p, penalty
@@ -38,7 +38,7 @@ class SamplingBatch:
         return {}
 
     def noise(self, channel: int, count: int, vocab: int) -> Tensor:
-        """Gumbel noise [batch, count, vocab], made a few channels ahead for the draws to come."""
+        """Gumbel noise [batch, count, vocab], made a few channels ahead for the calls to come."""
         if (channel, vocab) not in self._noises or count > 1:
             ahead = NOISE_AHEAD if count == 1 and channel else count
             channels = torch.arange(channel, channel + ahead, device=self.slots.device)[:, None]
@@ -66,7 +66,7 @@ class Sampler:
     def __call__(
         self, logits: Tensor, sampling: SamplingBatch, channel: int, seen: Tensor | None = None
     ) -> Tensor:
-        """Draw [batch, n] int32 from [batch, n, vocab] float32, for channels from `channel` up.
+        """Sample [batch, n] int32 from [batch, n, vocab] float32, for channels from `channel` up.
 
         `seen` is [slots, n, vocab] uint8, and marks the ids that the penalty applies to. It and
         `logits` may be strided in all but the last axis.
@@ -94,6 +94,6 @@ class Sampler:
     def and_embed(
         self, logits: Tensor, sampling: SamplingBatch, channel: int, out: Tensor, table: Tensor
     ) -> Tensor:
-        """Draw from [batch, vocab] into the strided `out` [batch], and give `table[out]`."""
+        """Sample from [batch, vocab] into the strided `out` [batch], and give `table[out]`."""
         out.copy_(self(logits[:, None], sampling, channel)[:, 0])
         return table[out]

@@ -57,7 +57,7 @@ class HiggsModel(Model):
         self.delays = torch.arange(config.codebooks, dtype=torch.int32, device=placement.device)
         self.own_fields = [
             *self.books.fields,
-            ("length", np.int32, ()),  # steps in all, or 0 until the end marker is drawn
+            ("length", np.int32, ()),  # steps in all, or 0 until the end marker is sampled
         ]
 
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:

@@ -1,4 +1,4 @@
-"""The delay pattern on the device: one head draws a row of N codes, and N rows make a frame.
+"""The delay pattern on the device: one head samples a row of N codes, and N rows make a frame.
 
 Codebook j runs j rows late, so a frame is a diagonal of the last N rows:
 
@@ -7,7 +7,7 @@ Codebook j runs j rows late, so a frame is a diagonal of the last N rows:
     cb 1    .   A1  B1  C1
     cb 2    .   .   A2  B2      row 2 completes frame A, row 3 frame B
 
-How a family fills the corners, and how it stops, is its own affair.
+Each family decides for itself what fills the corners, and when to stop.
 """
 
 import numpy as np
@@ -39,7 +39,7 @@ class DelayedCodebooks:
         ]
 
     def resume(self, record: Record, rows: Ids) -> None:
-        """Start a request as if it had drawn these rows [at least `count`, codebooks]."""
+        """Start a request as if it had sampled these rows [at least `count`, codebooks]."""
         record["recent"] = rows[-self.count :]
         record["seen"][np.arange(self.count), rows] = rows < self._codes
 

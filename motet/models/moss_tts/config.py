@@ -148,11 +148,13 @@ class Config:
     pad: int
     """The code that stands for no sound. It follows the real ones, so it is their number too."""
     codec: CodecConfig
+    designs_voices: bool
+    """The checkpoint is MOSS-VoiceGenerator, or a fine-tune of it."""
 
     @classmethod
     def read(cls, source: Source) -> Self:
         config = read_json(source.folder / "config.json")
-        if sibling := _sibling(source.folder, config):
+        if sibling := _unserved_sibling(source.folder, config):
             raise StartupError(
                 f"{source.name} is {sibling}, which motet does not serve. "
                 "Use OpenMOSS-Team/MOSS-TTS-v1.5."
@@ -172,23 +174,28 @@ class Config:
         backbone = config["language_config"]
         design.require_transformer(f"The backbone of {source.name}", backbone)
         context = backbone["max_position_embeddings"]
-        return cls(backbone, context, Tokens.read(config), codebooks, codes, codec)
+        tokens, designs_voices = Tokens.read(config), _is_voice_generator(config)
+        return cls(backbone, context, tokens, codebooks, codes, codec, designs_voices)
 
 
 def check(source: Source) -> None:
     Config.read(source)
 
 
-def _sibling(folder: Path, config: dict[str, Any]) -> str | None:
-    """Name the model, if it is one of those that share MOSS-TTS's `model_type`.
+def _is_voice_generator(config: dict[str, Any]) -> bool:
+    return "gen_token_id" in config and "audio_ch0_vocab_size" in config
 
-    They would load, but need other prompts and other sampling. A fine-tune's folder can have any
-    name, so they are told by their files.
+
+def _unserved_sibling(folder: Path, config: dict[str, Any]) -> str | None:
+    """Name the model, if it shares MOSS-TTS's `model_type` and motet does not serve it.
+
+    Such a model would load, but needs other prompts and other sampling. A fine-tune's folder can
+    have any name, so the model is told by its files.
     """
     if "local_num_layers" in config:
         return "a MOSS-TTS-Local-Transformer"
-    if "gen_token_id" in config and "audio_ch0_vocab_size" in config:
-        return "a MOSS-VoiceGenerator"
+    if _is_voice_generator(config):
+        return None
     codebooks, processor = config.get("n_vq", 32), folder / "processing_moss_tts.py"
     if processor.is_file() and b"- Scene:" in processor.read_bytes():
         return "a MOSS-TTSD"

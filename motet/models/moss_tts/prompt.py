@@ -1,12 +1,14 @@
 """MOSS-TTS's prompts: a chat turn that holds a form, in rows of one text id and N codes."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
 from motet.models.layers.delay_prompt import delayed
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.tidy import tidy
+from motet.models.moss_tts.voice_generator import clean_description, clean_text
 from motet.models.prompt import (
     Capabilities,
     EncodedClip,
@@ -32,6 +34,7 @@ SUPPORTS = frozenset(
 SAMPLING = Sampling(
     main=SamplingParams(1.7, top_k=25, top_p=0.8), secondary=SamplingParams(1.5, top_k=50)
 )
+VOICE_GENERATOR_SAMPLING = SamplingParams(1.5, top_k=50, top_p=0.6, repetition_penalty=1.1)
 PAUSE = re.compile(r"\[pause \d{1,4}(?:\.\d{1,4})?s\]")
 FORM_HEAD = "user\n<user_inst>\n- Reference(s):\n"
 
@@ -61,17 +64,17 @@ class MossPrompter(Prompter):
         tokens, pad = self._config.tokens, self._config.pad
         turn = (tokens.im_end, "\n", tokens.im_start, "assistant\n")
         if script.clip is None:
-            form = FORM_HEAD + "None" + _form(script, script.text)
+            form = FORM_HEAD + "None" + self._form(script, script.text)
             return Prompt(self._rows(tokens.im_start, form, *turn))
 
         codes = script.clip.codes
         clip = delayed(codes, pad, pad)
         if not script.ref_text or script.duration_tokens:  # a duration cannot count a clip in
             before = self._rows(tokens.im_start, FORM_HEAD + "[S1]:\n", tokens.start)
-            after = self._rows(tokens.end, _form(script, script.text), *turn)
+            after = self._rows(tokens.end, self._form(script, script.text), *turn)
             return Prompt(np.concatenate([before, _beside(tokens.user, clip), after]))
 
-        form = FORM_HEAD + "None" + _form(script, script.ref_text + script.text)
+        form = FORM_HEAD + "None" + self._form(script, script.ref_text + script.text)
         before = self._rows(tokens.im_start, form, *turn, tokens.start)
         # The model itself writes the upper codebooks of the clip's last frames.
         whole = max(len(codes) - self._config.codebooks + 1, 0)
@@ -92,6 +95,25 @@ class MossPrompter(Prompter):
     def pause_seconds(self, text: str) -> float:
         return sum(float(tag[len("[pause ") : -len("s]")]) for tag in PAUSE.findall(text))
 
+    def _form(self, script: Script, text: str) -> str:
+        """All that follows the reference. The model was trained on the word None for a blank."""
+        language = script.language and script.language.title().replace("Persian", "Persian (Farsi)")
+        instructions, text = self._cleaned(script, text)
+        fields = {
+            "Instruction": instructions or None,
+            "Tokens": script.duration_tokens,
+            "Quality": None,
+            "Sound Event": None,
+            "Ambient Sound": None,
+            "Language": language,
+            "Text": text,
+        }
+        return "".join(f"\n- {name}:\n{value}" for name, value in fields.items()) + "\n</user_inst>"
+
+    def _cleaned(self, script: Script, text: str) -> tuple[str, str]:
+        """Give the instructions and the text as the checkpoint's own processor would."""
+        return script.instructions or "", tidy(text, script.markup_free)
+
     def _rows(self, *parts: int | str) -> Ids:
         """Control ids and text, with no sound beside them."""
         ids: list[int] = []
@@ -102,19 +124,29 @@ class MossPrompter(Prompter):
         return rows
 
 
-def _form(script: Script, text: str) -> str:
-    """All that follows the reference. The model was trained on the word None for a blank."""
-    language = script.language and script.language.title().replace("Persian", "Persian (Farsi)")
-    fields = {
-        "Instruction": script.instructions or None,
-        "Tokens": script.duration_tokens,
-        "Quality": None,
-        "Sound Event": None,
-        "Ambient Sound": None,
-        "Language": language,
-        "Text": tidy(text, script.markup_free),
-    }
-    return "".join(f"\n- {name}:\n{value}" for name, value in fields.items()) + "\n</user_inst>"
+class VoiceGeneratorPrompter(MossPrompter):
+    """MOSS-VoiceGenerator is the same model, trained to invent the speaker of a description.
+
+    It fills in the same form, after a clean-up of its own, and takes no clip.
+    """
+
+    def __init__(self, config: Config, tokenizer: TextTokenizer) -> None:
+        super().__init__(config, tokenizer)
+        self.capabilities = replace(
+            self.capabilities,
+            sampling=replace(self.capabilities.sampling, main=VOICE_GENERATOR_SAMPLING),
+            supports=frozenset({"instructions", "language", "repetition_penalty"}),
+            languages=("chinese", "english"),
+            designs_voices=True,
+            needs_description=True,
+            tags=None,
+        )
+
+    def pause_seconds(self, text: str) -> float:
+        return 0.0
+
+    def _cleaned(self, script: Script, text: str) -> tuple[str, str]:
+        return clean_description(script.instructions or ""), clean_text(text)
 
 
 def _beside(token: int, codes: Ids) -> Ids:
@@ -122,4 +154,7 @@ def _beside(token: int, codes: Ids) -> Ids:
 
 
 def prompter(source: Source) -> MossPrompter:
-    return MossPrompter(Config.read(source), TextTokenizer.from_tokenizer_json(source.folder))
+    config, tokenizer = Config.read(source), TextTokenizer.from_tokenizer_json(source.folder)
+    if config.designs_voices:
+        return VoiceGeneratorPrompter(config, tokenizer)
+    return MossPrompter(config, tokenizer)

@@ -19,7 +19,7 @@ from motet.models.slots import Record, Slots
 from motet.models.source import Source, read_json
 
 CONTROL_IDS = 1024
-"""The talker's vocabulary ends with so many tags, of which only the end token can be drawn."""
+"""The talker's vocabulary ends with this many tags, of which only the end token is sampled."""
 LEAST_FRAMES = 2
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from motet.errors import StartupError
 from motet.models import registry
 from motet.models.moss_tts.config import Config
+from motet.models.moss_tts.voice_generator import clean_description, clean_text
 from motet.models.prompt import EncodedClip, Script
 from tests.goldens import FIXTURES, Checkpoint, cases_of
 
@@ -96,3 +97,13 @@ def test_look_alikes_are_refused_by_name(tmp_path, part, change, named):
     shutil.copy(SMALL.folder / "tokenizer.json", tmp_path / "tts-6")
     with pytest.raises(StartupError, match=named):
         registry.prompter(Checkpoint("moss-tts", tmp_path / "tts-6", tmp_path / "codec").source)
+
+
+@pytest.mark.parametrize("case", json.loads((ROOT / "voice-generator-cleanup.json").read_text()))
+def test_the_voice_generator_cleans_texts_and_descriptions_in_its_own_way(case):
+    assert clean_text(case["text"]) == case["as_input"]
+    assert clean_description(case["text"]) == case["as_instructions"]
+
+
+def test_the_voice_generator_deletes_each_shortest_bracket_and_keeps_an_unmatched_one():
+    assert clean_text("a] [b [c] d] {e} [f {g") == "a]  d]  [f {g"
