@@ -132,6 +132,13 @@ def test_a_model_that_cannot_load_is_explained(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+async def test_any_number_of_calls_wait_their_turn():
+    async with motet.AsyncSynthesizer(FIXTURES / "qwen3-tts/custom-0b6", max_streams=8) as tts:
+        calls = (tts.say("Hello.", raw=True, max_new_tokens=1) for _ in range(400))
+        assert all(speech.audio for speech in await asyncio.gather(*calls))
+
+
 async def test_asyncio_programs_clone_from_a_path_bytes_or_the_store():
     clip, fields = FIXTURES / "qwen3-tts/clips/a.wav", {"seed": 1, "max_new_tokens": 4}
     async with motet.AsyncSynthesizer(BASE, voices_dir=FIXTURES / "voices-format-1") as tts:

@@ -159,10 +159,10 @@ class MimiEncoder:
         Every layer is causal, so what follows the clip matters only in its last, partial stride.
         """
         x = samples[None]
-        for layer, stride in self.convolutions:
+        for convolve, stride in self.convolutions:
             if stride > 1:
                 x, length = x * within(x, length), (length + stride - 1) // stride
-            x = layer(x)
+            x = convolve(x)
         x = x.T
         rope = rope_table(len(x), self.head_dim, self.theta, x.device)
         visible = x.new_ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - self.window)
