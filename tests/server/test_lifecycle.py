@@ -1,5 +1,6 @@
 """Loading, faults and shutdown. Most of these need a server of their own to break."""
 
+import base64
 import contextlib
 import http.client
 import json
@@ -23,7 +24,8 @@ from tests.server.wire import (
     is_running,
     worker_pids,
 )
-from tests.servers import PATIENCE, eventually, start_server
+from tests.servers import FIXTURES, PATIENCE, eventually, start_server
+from tests.speech.scripted import tone, wav
 
 SHORT = {"raw": True, "seed": 1, "max_new_tokens": 12}
 
@@ -100,6 +102,22 @@ def test_a_frozen_engine_is_noticed_though_no_client_waits(endless):
         assert probe(server, "/live") == (200, "ready")
         with engine_frozen(server):
             assert server.process.wait(PATIENCE) == 1
+        assert "made no progress" in server.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["vocoder.Vocoder", "clip_runner.ClipRunner"])
+def test_a_hung_codec_or_clip_encoder_fails_the_server(part):
+    hang = [
+        "from motet.engine.core import clip_runner, loop, vocoder",
+        "loop.HUNG_SECONDS = loop.HUNG_CLIP_SECONDS = 2",
+        f"{part}.done = lambda _: False",
+    ]
+    command = impatient(hang, host__STUCK_SECONDS=3)
+    with start_server(FIXTURES / "qwen3-tts/base-0b6", command=command) as server:
+        clip = base64.b64encode(wav(tone(2))).decode()
+        assert error_of(server.speak(ref_audio=clip, **SHORT)) == (500, "generation_failed", None)
+        assert server.process.wait(PATIENCE) == 1
         assert "made no progress" in server.log()
 
 

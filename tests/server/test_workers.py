@@ -24,13 +24,17 @@ from tests.server.wire import (
 from tests.servers import PATIENCE, eventually, start_server
 
 SHORT = {"raw": True, "seed": 1, "max_new_tokens": 5}
-SLOWLY = ENDLESS | {"speed": 0.25}  # so that several are admitted on any machine
+ADMIT_ALL = (  # however slow the test machine is
+    "from motet.engine.core.listeners import Listeners",
+    "Listeners.has_time_for = lambda *_: True",
+)
 H100 = Loading("NVIDIA H100 80GB HBM3", 132)
 
 
 @pytest.fixture(scope="module")
 def shared(endless):
-    with start_server(endless, "--workers", 2, "--max-streams", 2, "--max-queue", 0) as server:
+    flags = ["--workers", 2, "--max-streams", 2, "--max-queue", 0]
+    with start_server(endless, *flags, command=impatient(ADMIT_ALL)) as server:
         server.http.headers["connection"] = "close"  # so that only the tests' connections count
         assert server.metric("requests_total") == 0, "a worker has counted its warm-up"
         assert "id=" not in server.log()
@@ -118,9 +122,9 @@ def test_every_worker_speaks_alike_and_reports_the_whole_server(server):
     names = ["requests_total", "first_audio_seconds_count", "input_characters_total"]
     before = [server.metric(name) for name in names]
     with contextlib.ExitStack() as stack:
-        _, *callers, _ = one_caller_on_each_worker(server, stack, SLOWLY | SHORT)
+        _, *callers, _ = one_caller_on_each_worker(server, stack, ENDLESS | SHORT)
         audio = [caller.getresponse().read() for caller in callers]
-        assert len(audio[0]) == len(audio[1]) > 5 * 3840
+        assert len(audio[0]) == len(audio[1]) == 5 * 3840
         for caller in callers:
             caller.request("GET", "/metrics")
             text = caller.getresponse().read().decode()
@@ -134,11 +138,11 @@ def test_every_worker_speaks_alike_and_reports_the_whole_server(server):
 
 def test_every_worker_knows_when_the_server_is_full(server):
     with contextlib.ExitStack() as stack:
-        _, *callers, connections = one_caller_on_each_worker(server, stack, SLOWLY)
+        _, *callers, connections = one_caller_on_each_worker(server, stack, ENDLESS)
         assert [caller.getresponse().status for caller in callers] == [200, 200]
         with engine_frozen(server):  # so that only a worker can refuse
             for connection in set(connections) - set(callers):
-                connection.request("POST", "/v1/audio/speech", json.dumps(SLOWLY))
+                connection.request("POST", "/v1/audio/speech", json.dumps(ENDLESS))
                 assert connection.getresponse().status == 503
     server.wait_idle()
     assert server.speak(**SHORT).is_success
@@ -146,7 +150,7 @@ def test_every_worker_knows_when_the_server_is_full(server):
 
 def test_a_dead_worker_breaks_only_its_own_streams_and_is_replaced(server):
     with contextlib.ExitStack() as stack:
-        pid, *callers, _ = one_caller_on_each_worker(server, stack, SLOWLY)
+        pid, *callers, _ = one_caller_on_each_worker(server, stack, ENDLESS)
         doomed, spared = (caller.getresponse() for caller in callers)
         counted = server.metric("first_audio_seconds_count")
         restarts = server.metric("worker_restarts_total")
@@ -154,13 +158,13 @@ def test_a_dead_worker_breaks_only_its_own_streams_and_is_replaced(server):
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             doomed.read()
         eventually(lambda: server.metric("streams_running") == 1, "the engine frees its stream")
-        assert len(spared.read(1 << 20)) == 1 << 20
+        assert len(spared.read(1 << 18)) == 1 << 18
         assert server.metric("first_audio_seconds_count") == counted
         assert server.metric("worker_restarts_total") == restarts + 1
     eventually(lambda: server.metric("workers") == 2, "it is replaced")
     server.wait_idle()
     with contextlib.ExitStack() as stack:
-        _, *callers, _ = one_caller_on_each_worker(server, stack, SLOWLY | SHORT)
+        _, *callers, _ = one_caller_on_each_worker(server, stack, ENDLESS | SHORT)
         assert [caller.getresponse().status for caller in callers] == [200, 200]
 
 

@@ -94,13 +94,17 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-def impatient(**limits):
-    """A `command` for `start_server`, with shorter waits than those that ship, in every process."""
+def impatient(in_engine=(), **limits):
+    """A `command` for `start_server`, with shorter waits than those that ship, in every process.
+
+    `in_engine` holds more statements, which only the engine's process runs.
+    """
     lines = [
         "import motet.server.limits as limits, motet.server.processes.handle as handle",
         "from motet.engine import child, client, host",
         *(f"{name.replace('__', '.')} = {seconds}" for name, seconds in limits.items()),
     ]
-    child = (sys.executable, "-c", "; ".join([*lines, "child.main()"]))
+    own = [f"if 'engine' in sys.argv[1]: {statement}" for statement in in_engine]
+    child = (sys.executable, "-c", "\n".join(["import sys", *lines, *own, "child.main()"]))
     lines += [f"child.COMMAND = {child!r}", "from motet.cli import main", "main()"]
     return "-c", "\n".join(lines)
