@@ -153,7 +153,8 @@ _HIGGS = Suite(
     quick_drain=1.5,
 )
 _MOSS = Suite(
-    Workload(frame_rate=12.5, extra_steps=32, raw=False),
+    # The server allows two steps for MOSS to open its audio, which random weights do not need.
+    Workload(frame_rate=12.5, extra_steps=32, raw=False, spare_frames=2),
     limit_ms=500,
     loads=[
         _pcm("c1", (1, 12), (0.5, 3)),

@@ -63,6 +63,8 @@ class Workload:
     """Assumed only if neither the request nor the response states one."""
     raw: bool = True
     """Force one sentence's length with `raw`, which skips the text stage and the guards."""
+    spare_frames: int = 0
+    """How many more frames a segment gets than `frames_per_character` asks for."""
 
     def request(self, kind: Kind, script: Iterator[TimedText]) -> Request:
         """Make a request of this kind from the next sentences of `script`."""
@@ -98,8 +100,9 @@ class Workload:
             steps = round((seconds + self.discard) * self.frame_rate) + self.extra_steps
             return {"raw": True, "max_new_tokens": steps}, seconds
         # One pace for all texts, so that a socket is configured once. The mean length is the same.
-        pace = _seconds_a_character(self.discard)
-        seconds = pace * sum(len(each.text) for each in sentences) - self.discard
+        correction = self.discard - self.spare_frames / self.frame_rate
+        pace = _seconds_a_character(correction)
+        seconds = pace * sum(len(each.text) for each in sentences) - correction
         return {"frames_per_character": round(pace * self.frame_rate, 4)}, seconds
 
 
@@ -126,8 +129,8 @@ def _take_sentences(kind: Kind, script: Iterator[TimedText]) -> list[TimedText]:
 
 
 @cache
-def _seconds_a_character(discard: float) -> float:
-    seconds = statistics.fmean(line.seconds for line in lines()) + discard
+def _seconds_a_character(correction: float) -> float:
+    seconds = statistics.fmean(line.seconds for line in lines()) + correction
     return seconds / statistics.fmean(len(line.text) for line in lines())
 
 

@@ -185,7 +185,9 @@ class RealtimeConnection(SocketConnection):
         if self._needs_configuring(request):
             fields = dict(request.fields)
             fields.pop("response_format", None)
-            output = {name: fields.pop(name) for name in ("voice", "speed") if name in fields}
+            output: dict[str, Any] = {
+                name: fields.pop(name) for name in ("voice", "speed") if name in fields
+            }
             output["format"] = {"type": self._format_name(request)}
             session = {
                 "type": "realtime",
