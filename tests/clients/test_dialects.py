@@ -16,7 +16,7 @@ pytestmark = pytest.mark.clients
 
 SENTENCES = [
     "I will call you back as soon as the meeting is over.",
-    "Please remember to water the plants.",
+    "Please remember to water the plants before you leave.",
 ]
 TEXT = " ".join(SENTENCES)
 WORDS = TEXT.split()

@@ -22,7 +22,8 @@ class Chat(BaseHTTPRequestHandler):
         self.send_header("content-type", "text/event-stream")
         self.end_headers()
         for start in range(0, len(TEXT), 3):
-            chunk = {"choices": [{"index": 0, "delta": {"content": TEXT[start : start + 3]}}]}
+            delta = {"content": TEXT[start : start + 3]}
+            chunk = {"id": "answer", "choices": [{"index": 0, "delta": delta}]}
             self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")
 

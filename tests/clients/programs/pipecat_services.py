@@ -15,6 +15,7 @@ from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMAssistantAggregator
+from pipecat.processors.frame_processor import FrameDirection, FrameProcessor
 from pipecat.services.cartesia.tts import CartesiaHttpTTSService, CartesiaTTSService
 from pipecat.services.elevenlabs.tts import ElevenLabsHttpTTSService, ElevenLabsTTSService
 from pipecat.services.tts_service import TextAggregationMode
@@ -23,6 +24,35 @@ from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
 
 BARGE_IN_SECONDS = 1.8
+
+
+class HeadStart(FrameProcessor):
+    """Delays the first turn, audio and words alike, until its first sentence has arrived.
+
+    Pipecat times words by the wall clock, so it needs a server that is faster than playback. On a
+    busy test machine the server is not.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._held, self._began, self._delay = [], None, None
+
+    async def process_frame(self, frame, direction):
+        await super().process_frame(frame, direction)
+        if isinstance(frame, frames.InterruptionFrame):
+            self._delay = 0
+        if isinstance(frame, frames.SystemFrame) or direction != FrameDirection.DOWNSTREAM:
+            await self.push_frame(frame, direction)
+            return
+        self._held.append(frame)
+        if isinstance(frame, frames.TTSAudioRawFrame):
+            self._began = self._began or time.monotonic_ns()
+        if self._delay is None and isinstance(frame, frames.TTSTextFrame) and "." in frame.text:
+            self._delay = time.monotonic_ns() - self._began
+        while self._held and self._delay is not None:
+            held = self._held.pop(0)
+            held.pts = held.pts and held.pts + self._delay
+            await self.push_frame(held)
 
 
 class Loudspeaker(BaseOutputTransport):
@@ -59,7 +89,8 @@ async def converse(case, service, **options):
     settings = service.Settings(voice="ada")
     tts = service(api_key=KEY, settings=settings, stop_frame_timeout_s=PATIENCE, **options)
     loudspeaker, aggregator = Loudspeaker(), LLMAssistantAggregator(LLMContext())
-    worker = PipelineWorker(Pipeline([tts, loudspeaker, aggregator]), enable_rtvi=False)
+    pipeline = Pipeline([tts, HeadStart(), loudspeaker, aggregator])
+    worker = PipelineWorker(pipeline, enable_rtvi=False)
     turns, errors = asyncio.Queue(), []
     aggregator.add_event_handler(
         "on_assistant_turn_stopped", lambda _, turn: turns.put_nowait(turn)
