@@ -27,6 +27,7 @@ class Entry:
 
 
 _QWEN, _MOSS = "Qwen/Qwen3-TTS-12Hz", "OpenMOSS-Team/MOSS-TTS"
+_HIGGS = "bosonai/higgs-audio-v3-tts-4b"
 ENTRIES = (
     Entry("qwen-1.7b", f"{_QWEN}-1.7B-CustomVoice", "9 presets, with a style", 4.5, 3.6, 6.5, 65),
     Entry("qwen-1.7b-base", f"{_QWEN}-1.7B-Base", "a clip", 4.5, 3.6, 6.5, 65),
@@ -36,13 +37,7 @@ ENTRIES = (
     Entry("moss", f"{_MOSS}-v1.5", "a clip, or invented", 24.1, 16.4, 22.5, 180),
     Entry("moss-v1.0", _MOSS, "a clip, or invented", 24.1, 16.4, 22.5, 180),
     Entry("moss-design", "OpenMOSS-Team/MOSS-VoiceGenerator", "a description", 11.3, 4.6, 8, 45),
-    Entry(
-        "higgs",
-        "bosonai/higgs-audio-v3-tts-4b",
-        "a clip, or invented",
-        *(9.3, 7.3, 11, 183),
-        licence="non-commercial",
-    ),
+    Entry("higgs", _HIGGS, "a clip, or invented", 9.3, 7.3, 11, 183, licence="non-commercial"),
 )
 
 
