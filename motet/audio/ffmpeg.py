@@ -206,8 +206,9 @@ def _break_cycle(graph: av.filter.Graph) -> None:
     PyAV's graph and its filters refer to each other, and it has no method to close them. The
     garbage collector cannot see their native memory, so thousands would pile up before it ran.
     """
-    for filters in (*_parts(graph, dict), *_parts(graph, list)):
-        filters.clear()
+    for part in gc.get_referents(graph):
+        if isinstance(part, dict | list):
+            part.clear()
 
 
 def _parts(owner: object, kind: type[T]) -> list[T]:
