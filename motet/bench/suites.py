@@ -178,6 +178,7 @@ SUITES = {
     "qwen-0.6b": _QWEN,
     "qwen-1.7b-base": _QWEN_BASE,
     "qwen-0.6b-base": _QWEN_BASE,
+    "qwen-1.7b-design": _QWEN,
     "higgs": _HIGGS,
     "moss": _MOSS,
 }

@@ -78,7 +78,7 @@ def _run(backend: Backend, source: Source) -> tuple[Tensor, Tensor]:
             return ids[:, None].repeat(1, scores.shape[1])
 
     backend.kernels = replace(backend.kernels, sampler=ForcedSampler)
-    loaded = startup.load(backend, source, backend.claim_memory())
+    (loaded,) = startup.load(backend, [source], backend.claim_memory())
     prompter = registry.prompter(source)
 
     def run() -> Tensor:

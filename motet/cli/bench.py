@@ -19,7 +19,15 @@ Processes = Annotated[
     int | None, typer.Option(min=1, max=256, help="Client processes.", show_default="cores / 4")
 ]
 Checkpoint = Annotated[
-    Literal["qwen-1.7b", "qwen-0.6b", "qwen-1.7b-base", "qwen-0.6b-base", "higgs", "moss"],
+    Literal[
+        "qwen-1.7b",
+        "qwen-0.6b",
+        "qwen-1.7b-base",
+        "qwen-0.6b-base",
+        "qwen-1.7b-design",
+        "higgs",
+        "moss",
+    ],
     typer.Argument(help="Which model's sizes."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes arrival times and the order of texts.")]

@@ -40,7 +40,10 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         "help": "Keep the text embedding and the clip encoder in the host's memory. "
         "'auto' does so when the GPU's is short."
     },
-    "served_name": {"help": "What the API calls the model.", "show_default": "its own name"},
+    "served_name": {
+        "help": "What the API calls the (first) model.",
+        "show_default": "its own name",
+    },
 }
 
 VoicesDir = Annotated[
@@ -120,7 +123,7 @@ def speech_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `settings` parameter with one flag for each field of `Settings`."""
+    """Replace a command's `settings` parameter with the flags for the fields of `Settings`."""
     types = typing.get_type_hints(Settings)
     flags = [
         inspect.Parameter(
@@ -130,6 +133,7 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[types[field.name], _flag(field.name)],
         )
         for field in dataclasses.fields(Settings)
+        if field.name in _ENGINE_FLAGS
     ]
     return _with_flags(command, "settings", flags, Settings)
 

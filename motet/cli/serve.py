@@ -1,4 +1,4 @@
-"""`motet serve`: hold one model and answer over HTTP and WebSockets."""
+"""`motet serve`: hold one or more models, and answer over HTTP and WebSockets."""
 
 import dataclasses
 import os
@@ -19,8 +19,9 @@ from motet.engine.settings import Settings
 @engine_flags
 def serve(
     settings: Settings,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="The same as --model. Several share the device."),
     ] = None,
     host: Annotated[
         str, typer.Option(envvar="MOTET_HOST", help="0.0.0.0 lets other machines in.")
@@ -61,13 +62,13 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a model over HTTP and WebSockets."""
+    """Serve one or more models over HTTP and WebSockets."""
     from motet.server.access import Access
     from motet.server.options import ServerOptions
     from motet.server.processes.supervisor import run
 
-    if name is not None:
-        settings = dataclasses.replace(settings, model=name)
+    if names:
+        settings = dataclasses.replace(settings, model=names[0], more_models=tuple(names[1:]))
     if api_key is None:
         api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty one, which is a mistake
     access = Access.from_options(host, api_key, allow_origin or [])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,15 +12,11 @@ from motet.cli.options import DEFAULT_VOICES_DIR, VoicesDir, read_pronunciations
 from motet.errors import MotetError
 
 if TYPE_CHECKING:
-    from motet.voices.catalog import Voices
+    from motet.voices.catalog import SpeakOnce, Voices
 
 app = typer.Typer(help="Create, list, get and delete stored voices.", no_args_is_help=True)
 
-# The presets of Qwen's published CustomVoice checkpoints, and the demo model's.
-_KNOWN_PRESETS = (
-    *("aiden", "dylan", "eric", "ono_anna", "ryan", "serena", "sohee", "uncle_fu", "vivian"),
-    "ada",
-)
+_DESIGNER = "qwen-1.7b-design"
 
 Name = Annotated[str, typer.Argument(help="The voice's name.")]
 Model = Annotated[
@@ -37,8 +34,17 @@ def _setting(help: str) -> Any:
 def create(
     name: Name,
     clip: Annotated[Path | None, typer.Option(help="A recording of 1 to 30 s to clone.")] = None,
-    transcript: Annotated[str | None, typer.Option(help="What is said in the clip.")] = None,
+    transcript: Annotated[
+        str | None, typer.Option(help="What the clip says, or is to say.")
+    ] = None,
     prompt: Annotated[str | None, typer.Option(help="A description, for VoiceDesign.")] = None,
+    keep_speaker: Annotated[
+        bool,
+        typer.Option(
+            "--keep-speaker",
+            help=f"Speak the --prompt once with --model ({_DESIGNER}), and store that as a clip.",
+        ),
+    ] = False,
     preset: Annotated[str | None, typer.Option(help="Make the name an alias of this one.")] = None,
     description: Annotated[str | None, typer.Option(help="A note on the speaker.")] = None,
     consent: Annotated[str | None, typer.Option(help="A record of the speaker's consent.")] = None,
@@ -62,7 +68,10 @@ def create(
         raise typer.BadParameter("Give exactly one of --clip, --prompt and --preset.")
     if preset and not model:
         _check_preset(preset)
-    adding = _open(voices_dir, model, codec).add(
+    if keep_speaker and not prompt:
+        raise typer.BadParameter("--keep-speaker needs --prompt.")
+    speak_once = partial(_speak_once, model or _DESIGNER, codec) if keep_speaker else None
+    adding = _open(voices_dir, model, codec, speak_once).add(
         name,
         audio_sample=read_bytes(clip, MAX_CLIP_BYTES + 1) if clip else None,
         prompt=prompt,
@@ -113,7 +122,10 @@ def get(
 ) -> None:
     """Show everything that is stored with a voice, except its clip."""
     voice = asyncio.run(_open(voices_dir, model, codec).get(name))
-    _print_json(voice.describe() | voice.model_dump(include={"prompt", "preset", "consent"}))
+    _print_json(
+        voice.describe()
+        | voice.model_dump(include={"prompt", "designed_from", "preset", "consent"})
+    )
 
 
 @app.command()
@@ -125,23 +137,43 @@ def delete(name: Name, voices_dir: VoicesDir = DEFAULT_VOICES_DIR) -> None:
 def _check_preset(preset: str) -> None:
     """Catch a misspelling when no model is named, by the presets of the known checkpoints."""
     from motet.voices.catalog import nearest
+    from motet.voices.kinds import KNOWN_PRESETS
 
-    if preset.strip().lower() in _KNOWN_PRESETS:
+    if preset.strip().lower() in KNOWN_PRESETS:
         return
     problem = f"No known model has the preset {preset!r}."
-    if meant := nearest(preset, _KNOWN_PRESETS):
+    if meant := nearest(preset, KNOWN_PRESETS):
         way_out = "If it is a preset of your own checkpoint, name that with --model."
         raise MotetError(f"{problem} Did you mean '{meant}'? {way_out}")
     typer.echo(f"{problem} The voice will speak only on a model that has it.", err=True)
 
 
-def _open(folder: Path, model: str | None, codec: str | None) -> "Voices":
+async def _speak_once(
+    model: str, codec: str | None, description: str, text: str | None, language: str | None
+) -> tuple[bytes, str]:
+    from motet.engine.client import Engine
+    from motet.engine.settings import Settings
+    from motet.speech.service import SpeechService
+    from motet.voices.store import VoiceStore
+
+    engine = Engine(Settings(model, codec, max_streams=1))
+    await engine.start()
+    try:
+        service = SpeechService(engine, VoiceStore(None))
+        return await service.speak_description(description, text, language)
+    finally:
+        await engine.close()
+
+
+def _open(
+    folder: Path, model: str | None, codec: str | None, speak_once: "SpeakOnce | None" = None
+) -> "Voices":
     from motet.models import registry
     from motet.voices.catalog import Voices
     from motet.voices.store import VoiceStore
 
-    capabilities = registry.prompter(registry.find(model, codec)).capabilities if model else None
-    return Voices(VoiceStore(folder), capabilities)
+    capabilities = [registry.prompter(registry.find(model, codec)).capabilities] if model else []
+    return Voices(VoiceStore(folder), *capabilities, speak_once=speak_once)
 
 
 def _print_json(value: object) -> None:

@@ -5,8 +5,9 @@ import itertools
 import os
 import socket
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from motet.engine.endpoint import Endpoint
@@ -30,22 +31,35 @@ from motet.engine.messages import (
 from motet.engine.settings import Settings
 from motet.errors import FULL, RequestError
 from motet.models import registry
-from motet.models.prompt import Prompter, Samples
+from motet.models.prompt import Capabilities, Prompter, Samples
 from motet.models.source import Source
 
 BACKLOG_SECONDS = 30.0
 """A generation pauses while this much of its audio is unread."""
 
 
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What a front end knows of one of the engine's checkpoints."""
+
+    index: int
+    """Its place in `Settings.models`, by which a job names it."""
+    name: str
+    prompter: Prompter
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.prompter.capabilities
+
+
 class Engine:
     """The library calls `start`, which gives this handle an engine process of its own.
 
     A server's worker shares the supervisor's engine, and calls `prepare` and `attach` instead.
-    `name`, `prompter` and `info` exist once `state` is "ready".
+    `checkpoints` and `info` exist once `state` is "ready".
     """
 
-    name: str
-    prompter: Prompter
+    checkpoints: tuple[Checkpoint, ...]
     info: Ready
 
     def __init__(self, settings: Settings) -> None:
@@ -67,24 +81,27 @@ class Engine:
     # The life of the handle
 
     async def start(self) -> None:
-        """Find the checkpoint, and load it in a new process. Raises `StartupError`."""
+        """Find the checkpoints, and load them in a new process. Raises `StartupError`."""
         await self.close()
         self.state = "loading"
         self._failed.clear()
         try:
             self._process = process = await EngineProcess.start(self.settings)
-            source = await process.find(self.settings)
-            info, _ = await asyncio.gather(process.load(source), self.prepare(source))
+            sources = await process.find(self.settings)
+            info, _ = await asyncio.gather(process.load(sources), self.prepare(sources))
         except BaseException:
             await self.close()
             self.state = "failed"
             raise
         self.attach(info, process.connect())
 
-    async def prepare(self, source: Source) -> None:
-        """Read what the front end needs of the checkpoint. Raises `StartupError`."""
-        self.name = source.name
-        self.prompter = await asyncio.to_thread(registry.prompter, source)
+    async def prepare(self, sources: Sequence[Source]) -> None:
+        """Read what the front end needs of the checkpoints. Raises `StartupError`."""
+        found = []
+        for index, source in enumerate(sources):
+            prompter = await asyncio.to_thread(registry.prompter, source)
+            found.append(Checkpoint(index, source.name, prompter))
+        self.checkpoints = tuple(found)
 
     def attach(self, info: Ready, connection: socket.socket | None) -> None:
         """Take work, and send it over this socket. With None, work waits for the next `attach`."""
@@ -141,12 +158,18 @@ class Engine:
         places = self.settings.places(self.info.max_streams)
         return places is not None and len(self._places) + self._taken_elsewhere >= places
 
+    def context(self, checkpoint: Checkpoint) -> int:
+        """Give the most positions in a generation. Without an engine, the cache is unknown."""
+        own = checkpoint.capabilities.context
+        return min(own, self.info.context) if self.state == "ready" else own
+
     def generate(self, job: Job) -> Generation:
         """Queue a job at once. The engine may still refuse it, which the iteration raises."""
         self._check_ready()
         if self.full and not job.continuation:
             raise RequestError("overloaded", FULL)
-        backlog_limit = int(BACKLOG_SECONDS * self.prompter.capabilities.sample_rate) * 2
+        rate = self.checkpoints[job.checkpoint].capabilities.sample_rate
+        backlog_limit = int(BACKLOG_SECONDS * rate) * 2
         generation = Generation(next(self._ids), self._send, backlog_limit)
         self._generations[generation.id] = generation
         self._open_job(Submit(generation.id, job))
@@ -167,12 +190,12 @@ class Engine:
         finally:
             self._places.discard(id)
 
-    async def encode(self, key: Hashable, samples: Samples) -> Encoded:
+    async def encode(self, key: Hashable, samples: Samples, checkpoint: int = 0) -> Encoded:
         """Encode a mono clip at the model's sample rate, unless the engine has it under `key`."""
         self._check_ready()
         id = next(self._ids)
         encoded = self._clips[id] = asyncio.Future[Encoded]()
-        self._open_job(Encode(id, key, samples))
+        self._open_job(Encode(id, key, samples, checkpoint))
         try:
             return await encoded
         except asyncio.CancelledError:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from motet.engine.child import Child
@@ -11,7 +11,7 @@ from motet.engine.endpoint import Endpoint
 from motet.engine.messages import Attach, Fatal, Loading, Logged, Ready, Stats
 from motet.engine.settings import Settings
 from motet.errors import StartupError
-from motet.models import registry
+from motet.models import hub, registry
 from motet.models.source import Source
 
 STUCK_SECONDS = 60.0
@@ -19,6 +19,19 @@ STUCK_SECONDS = 60.0
 
 
 logger = logging.getLogger("motet")
+
+
+def _names(settings: Settings) -> list[str]:
+    """Say what the API calls each checkpoint. Requests choose by name, so no two may agree."""
+    names = [hub.name_of(model) for model in settings.models]
+    names[0] = settings.served_name or names[0]
+    for index, name in enumerate(names):
+        if name.lower() in map(str.lower, names[:index]):
+            raise StartupError(
+                f"Two checkpoints are called '{name}'. Leave one out, rename its folder, or put "
+                "it first and give it another name with --served-name."
+            )
+    return names
 
 
 class EngineProcess:
@@ -42,22 +55,22 @@ class EngineProcess:
         """Start it before the checkpoint is found, so that it imports torch in the meantime."""
         return cls(await Child.start("motet.engine.core.process", settings))
 
-    async def find(self, settings: Settings) -> Source:
-        """Find the checkpoint. Raises `StartupError`.
+    async def find(self, settings: Settings) -> list[Source]:
+        """Find the checkpoints. Raises `StartupError`.
 
         The weights are downloaded only once the configs and the device have both been accepted.
         """
-        await asyncio.to_thread(registry.check, settings.model, settings.codec)
+        codecs = await asyncio.to_thread(registry.check_all, settings.models, settings.codec)
+        names = _names(settings)
         await self._device_checked.wait()
         if self.ended:
             raise StartupError(await self.failure())
-        return await asyncio.to_thread(
-            registry.find, settings.model, settings.codec, settings.served_name
-        )
+        wanted = zip(settings.models, codecs, names, strict=True)
+        return [await asyncio.to_thread(registry.find, *each) for each in wanted]
 
-    async def load(self, source: Source) -> Ready:
-        """Wait until the checkpoint is loaded and warm. Raises `StartupError`."""
-        self._endpoint.send(source)
+    async def load(self, sources: Sequence[Source]) -> Ready:
+        """Wait until the checkpoints are loaded and warm. Raises `StartupError`."""
+        self._endpoint.send(sources)
         await self._settled.wait()
         if self.info is None:
             raise StartupError(await self.failure())

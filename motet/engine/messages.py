@@ -31,6 +31,10 @@ class Job:
     last: bool = True
     """No later job of the utterance will come. Until one says so, or `Release` is sent, the
     engine keeps room for the listener, even while none of its jobs is running."""
+    checkpoint: int = 0
+    """Which checkpoint speaks it, by its place in `Settings.models`."""
+    other_checkpoints: tuple[int, ...] = ()
+    """Those that speak other turns of the same dialogue. The listener needs time on each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +78,9 @@ class Release:
 class Encode:
     id: int
     key: Hashable
-    """Equal keys mean equal samples. The engine keeps each result under its key."""
+    """Equal keys mean equal samples. The engine keeps each checkpoint's result under its key."""
     samples: Samples
+    checkpoint: int = 0
 
 
 Command: TypeAlias = Submit | Cancel | Feed | Pause | Retime | Release | Encode
@@ -115,7 +120,7 @@ class Ready:
     max_streams: int
     kv_tokens: int
     context: int
-    """The most positions in a generation: the model's context, or the whole cache if smaller."""
+    """The most positions in a generation: the longest context, or a whole cache if smaller."""
     memory_bytes: int
     """That torch holds on the GPU after warm-up; 0 elsewhere."""
     kernels: str = "torch"
@@ -123,6 +128,8 @@ class Ready:
     """Whether the text embedding and the clip encoder were left in the host's memory."""
     real_time_factor: float = 0.0
     """The seconds that a lone stream needs for each second of its audio, as timed at warm-up."""
+    slowest: int = 0
+    """The checkpoint that has this factor. No other has a higher one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,13 @@ class Settings:
     offload: Offload = "auto"
     """Keep the text embedding and the clip encoder on the host. `auto`: when memory is short."""
     served_name: str | None = None
-    """What the API calls the model. None is its hub name, or the name of its folder."""
+    """What the API calls `model`. None is its hub name, or the name of its folder."""
+    more_models: tuple[str, ...] = ()
+    """Further checkpoints, which share the engine with `model`."""
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return self.model, *self.more_models
 
     def places(self, slots: int) -> int | None:
         """Say how many requests may run or wait on an engine with this many slots."""

@@ -1,5 +1,8 @@
 """The pages themselves, and each slot's table of them, on the device."""
 
+import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -23,6 +26,12 @@ class Pages:
         ).unbind()
         width = -(-context // self.page_size)
         self.table = torch.zeros(slots + 1, width, dtype=torch.int32, device=device)
+
+    def with_own_table(self) -> Self:
+        """Give the same pages to another checkpoint of this shape."""
+        other = copy.copy(self)
+        other.table = torch.zeros_like(self.table)
+        return other
 
     def rows(self, slots: Tensor, positions: Tensor, pages: Tensor, distinct: bool) -> Rows:
         """Each row brings the page of its own position, so tables grow inside the step's graph."""

@@ -105,7 +105,7 @@ class AsyncSynthesizer:
             find = partial(
                 registry.find_without_weights, engine.settings.model, engine.settings.codec
             )
-            await engine.prepare(await asyncio.to_thread(find))
+            await engine.prepare([await asyncio.to_thread(find)])
         resolved = await self._speech.resolve(parse_options(options), for_preview=True)
         return await preview(resolved, text)
 

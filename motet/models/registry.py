@@ -48,6 +48,22 @@ def find(model: str, codec: str | None = None, name: str | None = None) -> Sourc
     return _locate(model, codec, name or hub.name_of(model), hub.CHECKPOINT_FILES)
 
 
+def check_all(models: Sequence[str], codec: str | None = None) -> list[str | None]:
+    """Do as `check` does for each model, and return the `codec` that each should be given.
+
+    That goes to the models whose family keeps its codec apart.
+    """
+    codecs: list[str | None] = [codec] * len(models)
+    if codec and len(models) > 1:
+        folders = (hub.locate(model, hub.CONFIG_FILES, _is_complete) for model in models)
+        families = [FAMILIES.get(_model_type(folder)) for folder in folders]
+        if any(family and family.codec for family in families):
+            codecs = [codec if family and family.codec else None for family in families]
+    for model, own in zip(models, codecs, strict=True):
+        check(model, own)
+    return codecs
+
+
 def find_without_weights(model: str, codec: str | None = None) -> Source:
     """Locate what a prompter needs of a checkpoint. No weights are downloaded."""
     return _locate(model, codec, hub.name_of(model), ("*.json", "*.txt"))

@@ -1,6 +1,8 @@
 """Where a checkpoint's files are."""
 
+import filecmp
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,19 @@ class Source:
         """The model's folder, and its codec's if that has files of its own."""
         codec = self.codec_folder or self.folder / "speech_tokenizer"
         return [self.folder, codec] if codec.is_dir() else [self.folder]
+
+
+def names_of(sources: Iterable[Source]) -> str:
+    return ", ".join(source.name for source in sources)
+
+
+def have_same_codec(one: Source, other: Source) -> bool:
+    """Whether both keep their codec in files of its own, and those are equal byte for byte."""
+    match one.weight_folders, other.weight_folders:
+        case [_, first], [_, second] if one.model_type == other.model_type:
+            names = ["config.json", *(path.name for path in weight_files(first))]
+            return first == second or filecmp.cmpfiles(first, second, names, False)[0] == names
+    return False
 
 
 def weight_files(folder: Path) -> list[Path]:

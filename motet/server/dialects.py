@@ -11,7 +11,6 @@ from starlette.responses import JSONResponse, Response
 
 from motet.audio.formats import AudioSpec
 from motet.errors import RequestError, explain
-from motet.models.prompt import Capabilities
 from motet.server.bodies import read_json
 from motet.server.connection import connection_of
 from motet.server.errors import HEADERS, STATUS
@@ -82,8 +81,9 @@ class Translation:
     """The vendor's name for each field that it calls something else."""
     silent_tags: frozenset[str] = frozenset()
 
-    async def resolve(self, resolver: Resolver, capabilities: Capabilities) -> Speech:
+    async def resolve(self, resolver: Resolver, service: SpeechService) -> Speech:
         fields, ignored = dict(self.fields), list(self.ignored)
+        capabilities = await service.capabilities_for(fields)
         if "language" not in capabilities.supports and fields.pop("language", None):
             ignored.append(self.names.get("language", "language"))  # clients send one by default
         try:
@@ -142,7 +142,7 @@ async def speak_whole(
     with renaming(**translation.names):
         text = SpeechRequest.parse({"input": text}).input
     request_metrics.begin(text)
-    speech = await translation.resolve(service.resolve, service.capabilities)
+    speech = await translation.resolve(service.resolve, service)
     utterance = service.speak(speech.resolved, text, paced=packaging == "stream")
     return service.output(utterance, packaging, speech.spec)
 

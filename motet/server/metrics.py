@@ -65,6 +65,9 @@ class Metrics(_Registry):
         )
         self.requests: dict[tuple[Transport, Outcome], Counter] = {}
         self.audio_seconds = self._counter("audio_seconds", "Audio made for clients.")
+        self.model_audio_seconds = self._counter(
+            "model_audio_seconds", "Audio of ended requests, by checkpoint.", "model"
+        )
         self.input_characters = self._counter("input_characters", "Text accepted.")
         self.underruns = self._counter("underruns", "Streams that fell behind their playback.")
         stops = self._counter(
@@ -105,10 +108,10 @@ class SupervisorMetrics(_Registry):
         self._stats = Stats()
         self._info: Ready | None = None
 
-    def engine_started(self, model: str, info: Ready) -> None:
+    def engine_started(self, models: list[str], info: Ready) -> None:
         """Show the engine's gauges. After a reload, only the sizes can be new."""
         if self._info is None:
-            self._add_engine_gauges(model, info)
+            self._add_engine_gauges(models, info)
         self._info = info
 
     def engine_stopped(self) -> None:
@@ -125,7 +128,7 @@ class SupervisorMetrics(_Registry):
             self._batch_size.observe(rows)
             self._step_seconds.observe(seconds)
 
-    def _add_engine_gauges(self, model: str, first: Ready) -> None:
+    def _add_engine_gauges(self, models: list[str], first: Ready) -> None:
         def info() -> Ready:
             return self._info or first
 
@@ -134,8 +137,10 @@ class SupervisorMetrics(_Registry):
         self.gauge("queue_depth", "Generations waiting for a slot.", lambda: self._stats.waiting)
         self.gauge("kv_tokens_used", "KV positions in use.", lambda: self._stats.kv_tokens_used)
         self.gauge("kv_tokens_max", "Positions in the KV cache.", lambda: info().kv_tokens)
-        facts = {"version": VERSION, "model": model, "device": first.device, "dtype": first.dtype}
-        Gauge("motet_info", "What is served.", facts, registry=self.registry).labels(**facts).set(1)
+        labels = ("version", "model", "device", "dtype")
+        served = Gauge("motet_info", "What is served.", labels, registry=self.registry)
+        for model in models:
+            served.labels(VERSION, model, first.device, first.dtype).set(1)
 
 
 def add_up(families: Iterable[Metric]) -> Snapshot:

@@ -118,6 +118,7 @@ class RequestMetrics:
             metrics.real_time_factor.observe((time.monotonic() - self._began) / seconds)
         if self._output:
             utterance = self._output.utterance
+            metrics.model_audio_seconds.labels(utterance.resolved.checkpoint.name).inc(seconds)
             for reason in utterance.guard_stops:
                 metrics.guard_stops[reason].inc()
             if utterance.queue_seconds is not None:

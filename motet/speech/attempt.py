@@ -29,7 +29,7 @@ class Attempt:
         self.job = job
         self.generation = engine.generate(job)
         self.stopped_by: GuardReason | None = None
-        self._prompter, self._options = engine.prompter, resolved.options
+        self._prompter, self._options = resolved.checkpoint.prompter, resolved.options
         self._capabilities = resolved.capabilities
         self._bytes_per_second = 2 * resolved.capabilities.sample_rate
         self._allowance_bytes: int | None = None

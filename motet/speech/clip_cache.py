@@ -8,18 +8,20 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from motet.audio import clips
-from motet.engine.client import Engine
+from motet.engine.client import Checkpoint, Engine
 from motet.models.prompt import EncodedClip, Samples
 
 CAPACITY = 1024
 """How many encodings a front end keeps. That of the longest clip takes about 50 kB."""
 
 T = TypeVar("T")
+_Key: TypeAlias = tuple[int, str, float]
+"""The checkpoint's index, the file's digest, and the seconds of silence after the clip."""
 
 
 @dataclass(slots=True)
@@ -59,44 +61,53 @@ class ClipCache:
         self.on_lookup: Callable[[Literal["hit", "miss"]], None] = lambda _: None
         self._engine = engine
         self._capacity = capacity
-        self._kept: OrderedDict[tuple[str, float], EncodedClip] = OrderedDict()
+        self._kept: OrderedDict[_Key, EncodedClip] = OrderedDict()
         self._decoding: _Flights[Samples] = _Flights()
         self._encoding: _Flights[EncodedClip] = _Flights()
 
-    def find(self, digest: str, padding: float) -> EncodedClip | None:
-        if clip := self._kept.get((digest, padding)):
-            self._kept.move_to_end((digest, padding))
+    def find(self, checkpoint: Checkpoint, digest: str, padding: float) -> EncodedClip | None:
+        if clip := self._kept.get(key := (checkpoint.index, digest, padding)):
+            self._kept.move_to_end(key)
             self.on_lookup("hit")
         return clip
 
     async def encode(
-        self, file: bytes, digest: str, padding: float, field: str, vet: Callable[[int], None]
+        self,
+        checkpoint: Checkpoint,
+        file: bytes,
+        digest: str,
+        padding: float,
+        field: str,
+        vet: Callable[[int], None],
     ) -> EncodedClip:
         """Encode a clip's file, with `padding` seconds of silence after it.
 
         `vet` is told the number of samples before the engine works on them, and may raise.
         """
-        if clip := self.find(digest, padding):
+        if clip := self.find(checkpoint, digest, padding):
             return clip
-        key, rate = (digest, padding), self._engine.prompter.capabilities.sample_rate
+        key, rate = (checkpoint.index, digest, padding), checkpoint.capabilities.sample_rate
         if key not in self._encoding.running:
-            samples = await self._decoding.share((digest, field), lambda: self._decode(file, field))
+            samples = await self._decoding.share(
+                (digest, rate, field), lambda: self._decode(file, rate, field)
+            )
             samples = np.pad(samples, (0, round(padding * rate)))
             vet(len(samples))
-            if clip := self.find(digest, padding):  # another request got there meanwhile
+            if clip := self.find(
+                checkpoint, digest, padding
+            ):  # another request got there meanwhile
                 return clip
         if key in self._encoding.running:
             self.on_lookup("hit")
             return await self._encoding.join(key)
         return await self._encoding.share(key, lambda: self._encode(key, samples))
 
-    async def _decode(self, file: bytes, field: str) -> Samples:
-        rate = self._engine.prompter.capabilities.sample_rate
+    async def _decode(self, file: bytes, rate: int, field: str) -> Samples:
         with self._engine.holding_place():
             return await clips.load_async(file, rate, field)
 
-    async def _encode(self, key: tuple[str, float], samples: Samples) -> EncodedClip:
-        encoded = await self._engine.encode(key, samples)
+    async def _encode(self, key: _Key, samples: Samples) -> EncodedClip:
+        encoded = await self._engine.encode(key, samples, checkpoint=key[0])
         self.on_lookup("hit" if encoded.cached else "miss")
         self._kept[key] = encoded.clip
         if len(self._kept) > self._capacity:

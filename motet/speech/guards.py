@@ -257,7 +257,7 @@ class GuardedSegment:
         script = replace(self._script, text=self._to_attempt.popleft(), live=False)
         job = replace(
             last,
-            prompt=self._engine.prompter.prompt(script),
+            prompt=self.resolved.checkpoint.prompter.prompt(script),
             sampling=replace(last.sampling, seed=retry_seed(last.sampling.seed)),
             max_steps=self.job.max_steps - usage.output_tokens,
             starts_at=time.monotonic() if last.paced and self._bytes_passed else last.starts_at,

@@ -56,7 +56,7 @@ class Options(BaseModel):
     )
 
     model: str | None = None
-    """Never checked: one server holds one model."""
+    """A checkpoint from `/v1/models`. With another name, such as `tts-1`, the voice decides."""
     voice: str = Field("default", max_length=MAX_NOTE)
     """A stored voice, a preset or one of OpenAI's names; also `speaker`, or `{"id": name}`."""
     instructions: Note | None = None
@@ -86,7 +86,7 @@ class Options(BaseModel):
     x_vector_only_mode: bool | None = None
     """Clone from the speaker embedding alone. True when there is no transcript."""
     task_type: str | None = Field(None, max_length=100)
-    """`CustomVoice`, `VoiceDesign` or `Base`. It selects nothing, and must be the checkpoint's."""
+    """`CustomVoice`, `VoiceDesign` or `Base`. It chooses a Qwen checkpoint of that kind."""
     non_streaming_mode: bool | None = None
     """Qwen's prompt layout. It has no effect on how audio is delivered."""
     duration_tokens: _Count | None = None

@@ -1,8 +1,9 @@
-"""A request's options, settled against what the loaded model can do."""
+"""A request's options, settled against what the chosen checkpoint can do."""
 
 import sys
 from dataclasses import dataclass, field, replace
 
+from motet.engine.client import Checkpoint
 from motet.errors import RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Ids, Prompt, SamplingParams, Script
 from motet.speech.request import Options, SpeechRequest
@@ -35,7 +36,7 @@ class ResolvedRequest:
 
     options: Options
     """Without `ref_audio`, since many requests may wait in line."""
-    capabilities: Capabilities
+    checkpoint: Checkpoint
     voice: str
     """The voice's id, `inline` for a clip in the request, or `none`."""
     ignored: tuple[str, ...]
@@ -50,19 +51,31 @@ class ResolvedRequest:
     """The turns of a dialogue. The other fields are then those of its first turn."""
 
     @property
+    def capabilities(self) -> Capabilities:
+        return self.checkpoint.capabilities
+
+    @property
+    def _speaker_key(self) -> tuple[int, str | None]:
+        return self.checkpoint.index, self.script.instructions
+
+    def checkpoints_beside(self, checkpoint: Checkpoint) -> tuple[int, ...]:
+        """List the other checkpoints that speak in this dialogue."""
+        return tuple({turn.resolved.checkpoint.index for turn in self.turns} - {checkpoint.index})
+
+    @property
     def needs_anchor(self) -> bool:
         """Whether the model is yet to invent the speaker, whom later segments must clone."""
-        return self.anchor_frames > 0 and self.speaker.anchor(self.script.instructions) is None
+        return self.anchor_frames > 0 and self.speaker.anchor(self._speaker_key) is None
 
     def offer_anchor(self, codes: Ids | None) -> None:
         if self.anchor_frames and codes is not None:
             frame_seconds = self.capabilities.frame_seconds
-            self.speaker.offer(codes[: self.anchor_frames], frame_seconds, self.script.instructions)
+            self.speaker.offer(codes[: self.anchor_frames], frame_seconds, self._speaker_key)
 
     def script_for(self, text: str, granularity: Granularity) -> Script:
         script = self.script
         if self.anchor_frames:
-            script = replace(script, clip=self.speaker.anchor(script.instructions))
+            script = replace(script, clip=self.speaker.anchor(self._speaker_key))
         if granularity == "token":  # A transcript's place in the prompt depends on the whole text.
             text = text.lstrip()
             script = replace(script, live=True, non_streaming_mode=False, ref_text=None)
@@ -150,7 +163,7 @@ def check_support(options: Options, capabilities: Capabilities) -> None:
     if options.channels != 1:
         raise RequestError("unsupported_parameter", "This model is mono.", "channels")
     if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():
-        raise invalid("task_type", f"the loaded checkpoint is {capabilities.task_type}")
+        raise invalid("task_type", f"the checkpoint is {capabilities.task_type}")
 
 
 def choose_sampling(

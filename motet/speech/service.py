@@ -1,17 +1,21 @@
 """The entry point of every protocol and the library: it resolves requests and opens utterances."""
 
 import asyncio
+import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from motet.audio import clips
 from motet.audio.formats import AudioSpec
-from motet.engine.client import Engine
+from motet.engine.client import Checkpoint, Engine
 from motet.errors import FULL, RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Script
 from motet.speech.admission import EncodingAdmission
 from motet.speech.clip_cache import ClipCache
 from motet.speech.encode_queue import EncodeQueue
+from motet.speech.events import Audio
 from motet.speech.output import Output, Packaging
 from motet.speech.request import Options, SpeechRequest, Turn
 from motet.speech.resolved import (
@@ -19,10 +23,11 @@ from motet.speech.resolved import (
     ResolvedTurn,
     apply_voice_settings,
     check_fit,
-    check_support,
     choose_sampling,
 )
+from motet.speech.routing import Router
 from motet.speech.speaker import anchor_frames
+from motet.speech.specimen import specimen_request
 from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
 from motet.text.pronunciations import Lexicon
@@ -55,20 +60,38 @@ class SpeechService:
         self._store = store
         self._lexicons = (lexicon,) if lexicon else ()
 
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.engine.prompter.capabilities
-
-    @property
-    def _context(self) -> int:
-        """A preview may be made with no engine, whose KV cache could make this smaller."""
-        return (
-            self.engine.info.context if self.engine.state == "ready" else self.capabilities.context
-        )
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.engine.checkpoints, self._store)
 
     @cached_property
     def voices(self) -> Voices:
-        return Voices(self._store, self.capabilities)
+        """The voices of all checkpoints together."""
+        loaded = [checkpoint.capabilities for checkpoint in self.engine.checkpoints]
+        clones = any("ref_audio" in each.supports for each in loaded)
+        return Voices(self._store, *loaded, speak_once=self.speak_description if clones else None)
+
+    async def capabilities_for(self, fields: Mapping[str, Any]) -> Capabilities:
+        """Say what the checkpoint for a request can do. A wrong request fails only in `resolve`."""
+        if len(self.engine.checkpoints) > 1:
+            with contextlib.suppress(RequestError):
+                return (await self.router.choose(Options.parse(fields)))[0].capabilities
+        return self.engine.checkpoints[0].capabilities
+
+    async def speak_description(
+        self, description: str, text: str | None, language: str | None
+    ) -> tuple[bytes, str]:
+        """Let a newly designed speaker say a text. Return the WAV file and its transcript."""
+        self.check_room()
+        checkpoint = self.router.designer()
+        asked = specimen_request(description, text, language, checkpoint.capabilities)
+        resolved = await self._resolve_on(checkpoint, None, asked, (), for_preview=False)
+        with self.output(self.speak(resolved, asked.input, paced=False), "file") as output:
+            pieces = [event.data async for event in output if isinstance(event, Audio)]
+        if output.utterance.finish_reason != "stop":
+            message = "The model did not speak the whole sample of the voice. Try again."
+            raise RequestError("generation_failed", message)
+        return b"".join(pieces), asked.input
 
     def check_room(self) -> None:
         """Raise `overloaded` if the engine would refuse a new request now."""
@@ -115,21 +138,32 @@ class SpeechService:
             resolved_turns.append(ResolvedTurn(speakers[key], turn.input, pause))
         ignored = dict.fromkeys(name for each in speakers.values() for name in each.ignored)
         first = resolved_turns[0].resolved
+        if len({each.capabilities.sample_rate for each in speakers.values()}) > 1:
+            raise invalid("turns", "its voices belong to checkpoints with different sample rates")
         return replace(first, ignored=tuple(ignored), turns=tuple(resolved_turns))
 
     async def _resolve_voice(
         self, options: Options, lexicons: tuple[Lexicon, ...], for_preview: bool
     ) -> ResolvedRequest:
-        capabilities = self.capabilities
-        check_support(options, capabilities)
-        voice = None if options.ref_audio is not None else await self.voices.resolve(options.voice)
+        checkpoint, voice = await self.router.choose(options)
+        return await self._resolve_on(checkpoint, voice, options, lexicons, for_preview)
+
+    async def _resolve_on(
+        self,
+        checkpoint: Checkpoint,
+        voice: Voice | None,
+        options: Options,
+        lexicons: tuple[Lexicon, ...],
+        for_preview: bool,
+    ) -> ResolvedRequest:
+        capabilities, context = checkpoint.capabilities, self.engine.context(checkpoint)
         name, ignored = voice.id if voice else "none", options.unknown_fields
         if voice:
             options, unused = apply_voice_settings(options, voice, capabilities)
             ignored += unused
             if voice.pronunciations:
                 lexicons += (await asyncio.to_thread(lambda: voice.lexicon),)
-        language = self._language(options.language)
+        language = _language(options.language, capabilities)
         script = Script(
             "",
             voice=voice.preset if voice else None,
@@ -141,13 +175,14 @@ class SpeechService:
         )
         if for_preview and (options.ref_audio is not None or (voice and voice.clip_sha256)):
             name = voice.id if voice else "inline"
-            script = await self._with_blank_clip(script, options, voice)
+            script = await self._with_blank_clip(checkpoint, script, options, voice)
         elif options.ref_audio is not None:
-            name, script = "inline", await self._clone_inline(script, options, options.ref_audio)
+            name = "inline"
+            script = await self._clone_inline(checkpoint, script, options, options.ref_audio)
             if options.ref_text and not script.ref_text:
                 ignored += ("ref_text",)
         elif voice and voice.clip_sha256:
-            script = await self._clone_stored(script, options, voice)
+            script = await self._clone_stored(checkpoint, script, options, voice)
         elif capabilities.needs_clip and voice is None:
             message = (
                 "This model speaks only in cloned voices. Send a clip as 'ref_audio', or store one "
@@ -161,9 +196,9 @@ class SpeechService:
             )
             raise RequestError("voice_required", message, "instructions")
         invents = voice is None and script.clip is None and "ref_audio" in capabilities.supports
-        anchor = anchor_frames(capabilities, self._context) if invents else 0
+        anchor = anchor_frames(capabilities, context) if invents else 0
         rules = TextRules(
-            self._segment_size(script, options, anchor),
+            _segment_size(capabilities, context, script, options, anchor),
             options.raw,
             capabilities.tags,
             capabilities.lasting_tags,
@@ -174,7 +209,7 @@ class SpeechService:
         )
         sampling = choose_sampling(options, capabilities)
         return ResolvedRequest(
-            options.without_bulk(), capabilities, name, ignored, script, sampling, rules, anchor
+            options.without_bulk(), checkpoint, name, ignored, script, sampling, rules, anchor
         )
 
     def speak(
@@ -203,78 +238,98 @@ class SpeechService:
         spec = spec or utterance.resolved.options.audio_spec
         return Output(utterance, spec, packaging, self._encode_queue, self._admission)
 
-    def _language(self, spelling: str) -> str | None:
-        if spelling.strip().lower() in ("auto", ""):
-            return None
-        if "language" not in self.capabilities.supports:
-            raise unsupported("language")
-        return find_language(spelling, self.capabilities.languages)
-
     async def _with_blank_clip(
-        self, script: Script, options: Options, voice: Voice | None
+        self, checkpoint: Checkpoint, script: Script, options: Options, voice: Voice | None
     ) -> Script:
         """The size of a segment depends only on how long the clip is, so it is not encoded."""
         if voice:
             voice, file = await self.voices.with_clip(voice.id)
         else:
             file = await asyncio.to_thread(clips.from_base64, options.ref_audio or "")
-        script = self._transcribed(script, options, voice.ref_text if voice else options.ref_text)
-        rate = self.capabilities.sample_rate
+        script = _transcribed(
+            checkpoint, script, options, voice.ref_text if voice else options.ref_text
+        )
+        rate = checkpoint.capabilities.sample_rate
         samples = await clips.load_async(file, rate, "voice" if voice else "ref_audio")
         length = len(samples) + round(_padding(script, options) * rate)
-        return replace(script, clip=self.engine.prompter.blank_clip(length))
+        return replace(script, clip=checkpoint.prompter.blank_clip(length))
 
-    async def _clone_inline(self, script: Script, options: Options, uri: str) -> Script:
-        script = self._transcribed(script, options, options.ref_text)
+    async def _clone_inline(
+        self, checkpoint: Checkpoint, script: Script, options: Options, uri: str
+    ) -> Script:
+        script = _transcribed(checkpoint, script, options, options.ref_text)
         file, digest = await asyncio.to_thread(_unpack, uri)
-        return await self._clone(script, options, file, digest, "ref_audio")
+        return await self._clone(checkpoint, script, options, file, digest, "ref_audio")
 
-    async def _clone_stored(self, script: Script, options: Options, voice: Voice) -> Script:
-        known = self._transcribed(script, options, voice.ref_text)
-        if clip := self.clips.find(voice.clip_sha256 or "", _padding(known, options)):
+    async def _clone_stored(
+        self, checkpoint: Checkpoint, script: Script, options: Options, voice: Voice
+    ) -> Script:
+        known = _transcribed(checkpoint, script, options, voice.ref_text)
+        if clip := self.clips.find(checkpoint, voice.clip_sha256 or "", _padding(known, options)):
             return replace(known, clip=clip)
         voice, file = await self.voices.with_clip(voice.id)  # it may just have been replaced
-        script = self._transcribed(script, options, voice.ref_text)
-        return await self._clone(script, options, file, voice.clip_sha256 or "", "voice")
-
-    def _transcribed(self, script: Script, options: Options, transcript: str | None) -> Script:
-        if options.x_vector_only_mode is False and not transcript:
-            raise invalid("x_vector_only_mode", "false needs the clip's transcript, 'ref_text'")
-        # A model that continues the clip cannot say how much of a duration is the clip's.
-        unused = options.x_vector_only_mode or options.duration_tokens
-        used = "ref_text" in self.capabilities.supports and not unused
-        return replace(script, ref_text=transcript if used else None)
+        script = _transcribed(checkpoint, script, options, voice.ref_text)
+        return await self._clone(
+            checkpoint, script, options, file, voice.clip_sha256 or "", "voice"
+        )
 
     async def _clone(
-        self, script: Script, options: Options, file: bytes, digest: str, field: str
+        self,
+        checkpoint: Checkpoint,
+        script: Script,
+        options: Options,
+        file: bytes,
+        digest: str,
+        field: str,
     ) -> Script:
         def vet(samples: int) -> None:
             unsplit = options.raw or options.duration_tokens
             text = options.input if unsplit and isinstance(options, SpeechRequest) else "a"
-            sized = replace(script, text=text, clip=self.engine.prompter.blank_clip(samples))
+            sized = replace(script, text=text, clip=checkpoint.prompter.blank_clip(samples))
             check_fit(
-                self.engine.prompter.prompt(sized),
+                checkpoint.prompter.prompt(sized),
                 sized,
-                self.capabilities,
-                self.engine.info.context,
+                checkpoint.capabilities,
+                self.engine.context(checkpoint),
             )
 
-        clip = await self.clips.encode(file, digest, _padding(script, options), field, vet)
+        clip = await self.clips.encode(
+            checkpoint, file, digest, _padding(script, options), field, vet
+        )
         return replace(script, clip=clip)
 
-    def _segment_size(self, script: Script, options: Options, anchor: int) -> int | None:
-        """The usual size, or less where the context would not hold so much text and its speech."""
-        if options.raw or options.duration_tokens:
-            return None
-        capabilities = self.capabilities
-        notes = len(script.instructions or "") + len(script.ref_text or "")
-        clip = len(script.clip.codes) if script.clip else anchor
-        taken = (
-            _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * capabilities.extra_steps
-        )
-        cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * capabilities.frame_seconds)
-        fits = max(_SMALLEST_SEGMENT, int((self._context - taken) / cost))
-        return fits if capabilities.designs_voices else min(fits, SEGMENT_SIZE)
+
+def _language(spelling: str, capabilities: Capabilities) -> str | None:
+    if spelling.strip().lower() in ("auto", ""):
+        return None
+    if "language" not in capabilities.supports:
+        raise unsupported("language")
+    return find_language(spelling, capabilities.languages)
+
+
+def _transcribed(
+    checkpoint: Checkpoint, script: Script, options: Options, transcript: str | None
+) -> Script:
+    if options.x_vector_only_mode is False and not transcript:
+        raise invalid("x_vector_only_mode", "false needs the clip's transcript, 'ref_text'")
+    # A model that continues the clip cannot say how much of a duration is the clip's.
+    unused = options.x_vector_only_mode or options.duration_tokens
+    used = "ref_text" in checkpoint.capabilities.supports and not unused
+    return replace(script, ref_text=transcript if used else None)
+
+
+def _segment_size(
+    capabilities: Capabilities, context: int, script: Script, options: Options, anchor: int
+) -> int | None:
+    """The usual size, or less where the context would not hold so much text and its speech."""
+    if options.raw or options.duration_tokens:
+        return None
+    notes = len(script.instructions or "") + len(script.ref_text or "")
+    clip = len(script.clip.codes) if script.clip else anchor
+    taken = _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * capabilities.extra_steps
+    cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * capabilities.frame_seconds)
+    fits = max(_SMALLEST_SEGMENT, int((context - taken) / cost))
+    return fits if capabilities.designs_voices else min(fits, SEGMENT_SIZE)
 
 
 def _unpack(uri: str) -> tuple[bytes, str]:

@@ -1,6 +1,7 @@
 """Keeps the speaker that a model invents when it is given no voice."""
 
 import math
+from collections.abc import Hashable
 
 from motet.models.prompt import Capabilities, EncodedClip, Ids
 
@@ -16,17 +17,18 @@ def anchor_frames(capabilities: Capabilities, context: int) -> int:
 class InventedSpeaker:
     """The first generation that is long enough becomes the anchor, which all later ones clone.
 
-    A socket keeps one for all its requests. Other instructions ask for another speaker.
+    A socket keeps one for all its requests. `asked` holds the checkpoint and the instructions,
+    since a change in either means another speaker.
     """
 
     def __init__(self) -> None:
         self._anchor: EncodedClip | None = None
-        self._instructions: str | None = None
+        self._asked: Hashable = None
 
-    def anchor(self, instructions: str | None) -> EncodedClip | None:
-        return self._anchor if instructions == self._instructions else None
+    def anchor(self, asked: Hashable) -> EncodedClip | None:
+        return self._anchor if asked == self._asked else None
 
-    def offer(self, codes: Ids, frame_seconds: float, instructions: str | None) -> None:
+    def offer(self, codes: Ids, frame_seconds: float, asked: Hashable) -> None:
         is_long_enough = len(codes) * frame_seconds >= SHORTEST_ANCHOR_SECONDS
-        if is_long_enough and self.anchor(instructions) is None:
-            self._anchor, self._instructions = EncodedClip(codes), instructions
+        if is_long_enough and self.anchor(asked) is None:
+            self._anchor, self._asked = EncodedClip(codes), asked

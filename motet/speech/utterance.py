@@ -239,8 +239,9 @@ class Utterance:
         return len(self._running) == 1 and last.seconds_to_make < LOOKAHEAD_SECONDS
 
     def _submit(self, segment: Segment) -> None:
-        resolved, context = self.resolved.for_segment(segment), self._engine.info.context
-        now = time.monotonic()
+        resolved, now = self.resolved.for_segment(segment), time.monotonic()
+        checkpoint = resolved.checkpoint
+        context = self._engine.context(checkpoint)
         max_steps = min(
             context, resolved.max_steps(segment.text, self._retired_usage.output_tokens)
         )
@@ -248,7 +249,7 @@ class Utterance:
             self.finish_reason = worst(self.finish_reason, "length")
             return
         script = resolved.script_for(segment.text, self.granularity)
-        prompt = self._engine.prompter.prompt(script)
+        prompt = checkpoint.prompter.prompt(script)
         check_fit(prompt, script, resolved.capabilities, context)
         # Each turn of a dialogue gets the seeds that it would have as a request of its own.
         seed = segment_seed(self.seed, self._submitted_in_turn[segment.turn])
@@ -262,6 +263,8 @@ class Utterance:
             continuation=self._submitted > 0,
             utterance=self._id,
             last=self._writer is None and not self._segmenter.waiting,
+            checkpoint=checkpoint.index,
+            other_checkpoints=self.resolved.checkpoints_beside(checkpoint),
         )
         running = GuardedSegment(self._engine, resolved, segment, script, job)
         if not self.paced:

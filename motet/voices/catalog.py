@@ -1,10 +1,10 @@
-"""The voices of one model: its presets, and those in the store that it can use."""
+"""The voices of some checkpoints: their presets, and those in the store that they can use."""
 
 import asyncio
 import difflib
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 from pydantic import ConfigDict, ValidationError
 
@@ -12,6 +12,7 @@ from motet.audio import clips
 from motet.errors import RequestError, explain, invalid
 from motet.models.prompt import Capabilities
 from motet.voices import names
+from motet.voices.kinds import KNOWN_PRESETS, can_use, takes, who_could
 from motet.voices.settings import MAX_NOTE, Note, VoiceSettings, find_problem
 from motet.voices.store import VoiceStore
 from motet.voices.voice import Voice
@@ -25,6 +26,9 @@ _FAVOURITE_PRESET = "ryan"
 _NAMES_SHOWN, _FILES_EXAMINED = 30, 200  # for an error's list of available voices
 _CHECKING_RATE = 24_000
 _TYPES = {"audio_sample": "audio_sample", "prompt": "prompt", "preset": "alias"}
+
+SpeakOnce: TypeAlias = Callable[[str, str | None, str | None], Awaitable[tuple[bytes, str]]]
+"""From a description, a text or None, and a language or None, to a clip and its transcript."""
 
 
 class _Notes(VoiceSettings):
@@ -41,14 +45,21 @@ class _Notes(VoiceSettings):
 
 
 class Voices:
-    """Without `capabilities`, there are no presets, and every stored voice counts as usable."""
+    """Without `capabilities`, there are no presets, and every stored voice counts as usable.
 
-    def __init__(self, store: VoiceStore, capabilities: Capabilities | None) -> None:
+    With `speak_once`, a new description is stored as a clip, so that its speaker stays the same.
+    """
+
+    def __init__(
+        self, store: VoiceStore, *capabilities: Capabilities, speak_once: SpeakOnce | None = None
+    ) -> None:
         self._store = store
         self._capabilities = capabilities
+        self._speak_once = speak_once
         self._presets = {
             names.to_key(name): Voice(id=name, type="preset", preset=name)
-            for name in (capabilities.voices if capabilities else ())
+            for each in capabilities
+            for name in each.voices
         }
         self._fallback = self._presets.get(_FAVOURITE_PRESET) or next(
             iter(self._presets.values()), None
@@ -56,11 +67,11 @@ class Voices:
 
     async def resolve(self, name: str) -> Voice | None:
         """Return the voice that a request means, or None if the model is to choose a speaker."""
-        if voice := await self._find(name):
+        if voice := await self.find(name):
             return voice
         if names.to_key(name) not in ("default", *OPENAI_VOICES, *_LIVEKIT_VOICES):
             raise await self._not_found(name)
-        return await self._find("default") or self._fallback
+        return await self.find("default") or self._fallback
 
     async def default(self) -> str | None:
         """Return the id of the default voice, if there is one and it can be read."""
@@ -71,7 +82,7 @@ class Voices:
         return voice.id if voice else None
 
     async def get(self, name: str) -> Voice:
-        if voice := await self._find(name):
+        if voice := await self.find(name):
             return voice
         raise await self._not_found(name)
 
@@ -123,11 +134,15 @@ class Voices:
         if _given(type) not in (None, source, _TYPES[source]):
             raise invalid("type", f"the source is '{source}'")
         for setting, value in notes.given_settings().items():
-            if self._capabilities and (problem := find_problem(setting, value, self._capabilities)):
-                raise problem
+            problems = [find_problem(setting, value, each) for each in self._capabilities]
+            if problems and problems[0] and all(problems):
+                raise problems[0]
         fields = notes.model_dump() | {"type": _TYPES[source], "created_at": int(time.time())}
         if audio_sample is not None:
             fields |= await _examine(audio_sample)
+        elif designed := await self._design(id, notes, replace):
+            audio_sample, changed = designed
+            fields |= changed
         voice = Voice.model_validate({"id": id, **fields})
         return await asyncio.to_thread(self._store.write, voice, audio_sample, replace=replace)
 
@@ -138,6 +153,36 @@ class Voices:
         if not await asyncio.to_thread(self._store.delete, name):
             raise await self._not_found(name)
         return names.to_id(name)
+
+    async def _design(
+        self, id: str, notes: _Notes, replace: bool
+    ) -> tuple[bytes, dict[str, object]] | None:
+        """Return the clip that stands for a description and its fields, or None to keep the words.
+
+        Each generation is a new speaker. So a voice that is stored again keeps what it has.
+        """
+        if not (notes.prompt and self._speak_once):
+            return None
+        earlier = None if replace else await self._stored(id)
+        if earlier is None:
+            clip, transcript = await self._speak_once(notes.prompt, notes.ref_text, notes.language)
+        elif earlier.designed_from == notes.prompt:
+            earlier, clip = await self.with_clip(id)
+            transcript = notes.ref_text or earlier.ref_text or ""
+        else:
+            return None  # the store will find that it is the same description, or refuse the name
+        try:
+            measured = await _examine(clip)
+        except RequestError as error:
+            message = f"The sample that the model spoke cannot be cloned. {error}"
+            raise RequestError("generation_failed", message, "prompt") from None
+        return clip, measured | {
+            "type": "audio_sample",
+            "prompt": None,
+            "designed_from": notes.prompt,
+            "ref_text": transcript,
+            "speaker_description": notes.speaker_description or notes.prompt,
+        }
 
     def _new_id(self, name: str | None) -> str:
         if name is None:
@@ -156,8 +201,10 @@ class Voices:
             message = "Give exactly one of 'audio_sample', 'prompt' and 'preset'."
             raise RequestError(code, message, given[-1] if given else "audio_sample")
         source = given[0]
-        if self._capabilities and not self._takes(_TYPES[source]):
-            message = f"This model cannot make a voice from '{source}'."
+        if self._capabilities and not any(
+            takes(each, _TYPES[source]) for each in self._capabilities
+        ):
+            message = f"This model cannot make a voice from '{source}'. {who_could(_TYPES[source])}"
             raise RequestError("unsupported_parameter", message, source)
         if self._capabilities and notes.preset and notes.preset not in self._presets:
             meant = nearest(notes.preset, self._presets)
@@ -166,23 +213,16 @@ class Voices:
             raise RequestError("voice_not_found", message, "preset")
         return source
 
-    def _takes(self, type: str) -> bool:
-        assert self._capabilities
-        if type == "audio_sample":
-            return "ref_audio" in self._capabilities.supports
-        return self._capabilities.designs_voices if type == "prompt" else bool(self._presets)
-
     def _usable(self, voice: Voice) -> bool:
-        if self._capabilities is None:
-            return True
-        return self._takes(voice.type) and (not voice.preset or voice.preset in self._presets)
+        return not self._capabilities or any(can_use(each, voice) for each in self._capabilities)
 
     async def _stored(self, name: str) -> Voice | None:
         if self._store.is_cached(name):
             return self._store.find(name)
         return await asyncio.to_thread(self._store.find, name)
 
-    async def _find(self, name: str) -> Voice | None:
+    async def find(self, name: str) -> Voice | None:
+        """Return the usable voice with exactly this name. A stored one goes before a preset."""
         preset = self._presets.get(names.to_key(name))
         try:
             stored = await self._stored(name)
@@ -197,6 +237,10 @@ class Voices:
         problem = f"Unknown voice {name[: names.MAX_LENGTH]!r}."
         if stored := await self._stored(name):
             problem = f"This model cannot use the stored voice '{stored.id}' ({stored.type})."
+            if not stored.preset or stored.preset in KNOWN_PRESETS:
+                problem += f" {who_could(stored.type, stored.preset)}"
+        elif (key := names.to_key(name)) in KNOWN_PRESETS:
+            problem += f" {who_could('preset', key)}"
         ids = [voice.id for voice in await self.list(limit=_FILES_EXAMINED)]
         shown = ", ".join(ids[:_NAMES_SHOWN]) or "none"
         more = " and more" if len(ids) > _NAMES_SHOWN else ""

@@ -31,6 +31,8 @@ class Voice(VoiceSettings):
     duration: float | None = None
     ref_text: str | None = None
     prompt: str | None = None
+    designed_from: str | None = None
+    """For a clip that a model made: the description of its speaker."""
     preset: str | None = None
     speaker_description: str | None = None
     consent: str | None = None

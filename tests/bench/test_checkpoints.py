@@ -22,6 +22,7 @@ PUBLISHED = {
     "qwen-0.6b": {".": f"{QWEN}0.6B-CustomVoice"},
     "qwen-1.7b-base": {".": f"{QWEN}1.7B-Base"},
     "qwen-0.6b-base": {".": f"{QWEN}0.6B-Base"},
+    "qwen-1.7b-design": {".": f"{QWEN}1.7B-VoiceDesign"},
     "higgs": {".": "higgs-tts/published/higgs-audio-v3-tts-4b"},
     "moss": {
         ".": "moss-tts/published/MOSS-TTS-v1.5",

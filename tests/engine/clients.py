@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 from motet.engine import messages as m
@@ -24,13 +25,16 @@ class Part:
 
 
 class Client:
-    """Asks for segments of these lengths in seconds, in a clone's voice if there is a `clip`."""
+    """Asks for segments of these lengths in seconds, in a clone's voice if there is a `clip`.
+
+    The segments go to the `checkpoints` in turn, as those of a dialogue do.
+    """
 
     paced, speed = True, 1.0
 
-    def __init__(self, world, segments, clip=0.0):
+    def __init__(self, world, segments, clip=0.0, checkpoints=(0,)):
         self.world, self.segments = world, deque(segments)
-        self.primer = round(clip / world.machine.spec.frame_seconds)
+        self.clip, self.checkpoints = clip, checkpoints
         self.utterance, self.arrived = next(_tokens), world.now
         self.asked = sum(segments)
         self.parts = deque()
@@ -51,19 +55,23 @@ class Client:
         self.segments.clear()
 
     def submit(self, **options):
-        machine, seconds = self.world.machine, self.segments.popleft()
+        checkpoint = self.checkpoints[self.started % len(self.checkpoints)]
+        machine, seconds = self.world.machines[checkpoint], self.segments.popleft()
+        primer = round(self.clip / machine.spec.frame_seconds)
         steps = round(seconds / machine.spec.frame_seconds) + machine.spec.delay_steps
-        prompt = [next(_tokens)] * (machine.prompt + self.primer)
+        prompt = [next(_tokens)] * (machine.prompt + primer)
         options |= {"paced": self.paced, "speed": self.speed, "continuation": self.started > 0}
         options |= {"utterance": self.utterance, "last": not self.segments}
-        part = Part(self.world.submit(job(prompt, steps, self.primer, **options)), seconds)
+        others = tuple(set(self.checkpoints) - {checkpoint})
+        options |= {"checkpoint": checkpoint, "other_checkpoints": others}
+        part = Part(self.world.submit(job(prompt, steps, primer, **options)), seconds)
         self.world.on_event[part.id] = lambda event: self._receive(part, event)
         self.parts.append(part)
         self.started += 1
 
     def _receive(self, part, event):
         if isinstance(event, m.Audio):
-            seconds = len(event.pcm) / 2 / self.world.machine.spec.sample_rate
+            seconds = len(event.pcm) / 2 / self.world.specs[event.id].sample_rate
             self.seconds += seconds
             part.seconds_left -= seconds
             part.unread += seconds
@@ -80,8 +88,8 @@ class Client:
 class File(Client):
     paced = False
 
-    def __init__(self, world, segments, clip=0.0):
-        super().__init__(world, segments, clip)
+    def __init__(self, world, segments, clip=0.0, checkpoints=(0,)):
+        super().__init__(world, segments, clip, checkpoints)
         self.at_once = max(1, min(16, world.slots // 4))
 
     def advance(self):
@@ -94,8 +102,8 @@ class File(Client):
 class Listener(Client):
     """With `notice`, a segment's text comes only that many seconds before it is to be heard."""
 
-    def __init__(self, world, segments, clip=0.0, notice=None, speed=1.0):
-        super().__init__(world, segments, clip)
+    def __init__(self, world, segments, clip=0.0, notice=None, speed=1.0, checkpoints=(0,)):
+        super().__init__(world, segments, clip, checkpoints)
         self.notice, self.speed = notice, speed
         self.plays_until = self.first_audio = None
         self.gaps = []
@@ -190,17 +198,18 @@ def sentence(rng):
     return min(9, max(2, rng.gauss(4.5, 1.3)))
 
 
-def add_anyone(crowd, rng):
+def add_anyone(crowd, rng, checkpoint=0):
     """Add a short request, a clone, a voice agent, a long streamed text or a file."""
-    kind, machine = rng.random(), crowd.world.machine
+    kind, machine = rng.random(), crowd.world.machines[checkpoint]
     sentences = [sentence(rng) for _ in range(rng.randint(2, 5))]
+    add = partial(crowd.add, checkpoints=(checkpoint,))
     if kind < 0.45:
-        return crowd.add(Listener, sentences[:1], speed=rng.choice([1, 1, 1, 0.8, 1.5]))
+        return add(Listener, sentences[:1], speed=rng.choice([1, 1, 1, 0.8, 1.5]))
     if kind < 0.6:
-        return crowd.add(Listener, sentences[: rng.randint(1, 2)], clip=rng.uniform(1, 6))
+        return add(Listener, sentences[: rng.randint(1, 2)], clip=rng.uniform(1, 6))
     if kind < 0.85:  # a text that comes later than its opening steps take is late on any engine
         notice = rng.uniform(1.5, 6) + machine.spec.opening_steps * machine.spec.frame_seconds
-        return crowd.add(Listener, sentences, notice=notice)
+        return add(Listener, sentences, notice=notice)
     if kind < 0.93:
-        return crowd.add(Listener, [2 * seconds for seconds in sentences])
-    return crowd.add(File, [2 * seconds for seconds in sentences])
+        return add(Listener, [2 * seconds for seconds in sentences])
+    return add(File, [2 * seconds for seconds in sentences])

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 
@@ -29,8 +29,12 @@ class Heard:
         return np.frombuffer(b"".join(self.chunks), np.int16)
 
 
+def _ignore():
+    pass
+
+
 class Rig:
-    def __init__(self, checkpoint, **settings):
+    def __init__(self, checkpoint, *more, **settings):
         device = os.environ.get("MOTET_DEVICE", "cpu")
         defaults = {
             "device": device,
@@ -39,35 +43,47 @@ class Rig:
             "kv_cache_tokens": 4096,
         }
         with torch.inference_mode():
-            built = start_engine(Settings(**defaults | settings), checkpoint.source, lambda: None)
+            sources = [each.source for each in (checkpoint, *more)]
+            built = start_engine(Settings(**defaults | settings), sources, lambda: None)
         self.batcher, self.ready = built.batcher, built.ready
         self.scheduler = built.batcher.scheduler
-        self.scheduler.costs.round = lambda *_: 0  # admit all, however slow the test machine is
-        self.prompter = registry.prompter(checkpoint.source)
-        self.encoder = built.loaded.encode
-        self.encode = built.loaded.encode and torch.inference_mode()(built.loaded.encode)
+        for costs in self.scheduler.costs.of:
+            costs.round = lambda *_: 0  # admit all, however slow the test machine is
+        self.places = {each: index for index, each in enumerate((checkpoint, *more))}
+        self.prompters = [registry.prompter(source) for source in sources]
+        self.encoders = [loaded.encode for loaded in built.loaded]
+        self.prompter, self.encoder = self.prompters[0], self.encoders[0]
+        self.encode = self.encoder and torch.inference_mode()(self.encoder)
         self.heard = defaultdict(Heard)
         self._ids = count()
 
     @torch.inference_mode()
     def pad(self, max_rows):
         """Run in fixed shapes from now on, with padding, as CUDA graphs do."""
-        batcher, slots = self.batcher, self.ready.max_streams
-        model, pages, codec = batcher.runner.model, batcher.runner.pages, batcher.vocoder.codec
-        spec, device = batcher.vocoder.spec, pages.table.device
-        batcher.runner = Runner(model, pages, slots, max_rows, True, lambda: None)
-        batcher.vocoder = Vocoder(codec, spec, slots, 2, device, True, lambda: None)
-        self.scheduler.max_rows, costs = max_rows, self.scheduler.costs
-        costs.step, costs.buckets = batcher.runner.warm_up()
-        costs.codec, costs.host = batcher.vocoder.warm_up(), measure_host(batcher.runner, spec)
+        slots, vocoders = self.ready.max_streams, {}
+        self.scheduler.max_rows = max_rows
+        for each, costs in zip(self.batcher.checkpoints, self.scheduler.costs.of, strict=True):
+            pages, codec = each.runner.pages, each.vocoder.codec
+            first = self.batcher.checkpoints[0].runner
+            each.runner = Runner(each.runner.model, pages, slots, max_rows, True, _ignore, first)
+            if codec not in vocoders:
+                vocoder = Vocoder(codec, each.spec, slots, 2, pages.table.device, True, _ignore)
+                vocoders[codec] = vocoder, vocoder.warm_up()
+            each.vocoder, costs.codec = vocoders[codec]
+            costs.step, costs.buckets = each.runner.warm_up()
+            costs.host = measure_host(each.runner, each.spec)
+        self.batcher.vocoder = self.batcher.checkpoints[0].vocoder
 
     def empty_cache(self, positions=4096):
-        """Forget all prefixes, and use only so much of the KV cache."""
-        size = self.scheduler.pool.page_size
-        self.scheduler.pool = PagePool(-(-positions // size), size)
+        """Forget all prefixes, and use only so much of each page pool."""
+        size, pools = self.scheduler.page_size, self.scheduler.pools
+        emptied = {pool: PagePool(-(-positions // size), size) for pool in pools}
+        self.scheduler.pools = [emptied[pool] for pool in pools]
 
     def job(self, case, **options):
-        return case.job(self.prompter, self.encode, **options)
+        index = self.places.get(case.checkpoint, 0)
+        encode = self.encoders[index] and torch.inference_mode()(self.encoders[index])
+        return replace(case.job(self.prompters[index], encode, **options), checkpoint=index)
 
     def submit(self, job):
         id = next(self._ids)
@@ -111,8 +127,8 @@ class Rig:
         for _ in range(20_000):
             self.turn()
             if not (self.batcher.streams or self.batcher.busy):
-                pool, slots = self.scheduler.pool, self.scheduler.admission.free_slots
-                assert pool.available == pool.pages
+                slots = self.scheduler.admission.free_slots
+                assert all(pool.available == pool.pages for pool in self.scheduler.pools)
                 assert sorted(slots) == list(range(self.ready.max_streams))
                 return
         raise AssertionError("the batcher makes no progress")

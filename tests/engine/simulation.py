@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from motet.engine import messages as m
-from motet.engine.core.batcher import Batcher
-from motet.engine.core.costs import Costs, HostCosts, LinearCost
+from motet.engine.core.batcher import Batcher, Checkpoint
+from motet.engine.core.costs import Costs, DeviceCosts, HostCosts, LinearCost
 from motet.engine.core.loop import EngineLoop
 from motet.engine.core.scheduler import Scheduler
 from motet.engine.core.stream import FrameSpec, Status
@@ -63,21 +63,25 @@ class Runner:
     model = SimpleNamespace(columns=1)
     executor = SimpleNamespace(wakes_when_done=False)
 
-    def __init__(self, world):
-        self.world, self.memory = world, {}
+    def __init__(self, world, machine, memory):
+        self.world, self.machine, self.memory = world, machine, memory
 
-    def prepare(self, batch):
+    def join(self, stream):
+        pass
+
+    def share_pages(self, stream, count):
         pass
 
     def launch(self, batch):
         world = self.world
+        assert all(world.runner_of(entry[0]) is self for entry in batch.decode + batch.prefill)
         if world.checked:
             self._fill_and_check_cache(batch)
         world.file_rows += sum(not stream.job.paced for stream, _ in batch.decode)
         world.file_rows += sum(end - start for s, start, end in batch.prefill if not s.job.paced)
-        delay = world.machine.spec.delay_steps
+        delay = self.machine.spec.delay_steps
         rows = [[s.id * 1000 + n, n, n >= delay, 0, 0] for s, n in batch.decode] or [[0] * 5]
-        seconds = world.machine.step(batch.rows)
+        seconds = self.machine.step(batch.rows)
         pending = SimpleNamespace(
             end=world.occupy(seconds),
             done=lambda: world.now >= pending.end,
@@ -92,11 +96,11 @@ class Runner:
         for stream, start, end in batch.prefill + spans:
             history = self._history(stream, end)
             for position in range(start, end):
-                self.memory[self._place(stream, position)] = history[: position + 1]
+                self.memory[self._place(stream, position)] = self, history[: position + 1]
         for stream, _, end in spans:
             history = self._history(stream, end)
             for position in range(end):
-                assert self.memory[self._place(stream, position)] == history[: position + 1]
+                assert self.memory[self._place(stream, position)] == (self, history[: position + 1])
 
     def _history(self, stream, end):
         made = [stream.id * 1000 + step for step in range(end - stream.prompt_length)]
@@ -114,8 +118,8 @@ class Vocoder:
     growth = 2
     executor = SimpleNamespace(seconds=0.0)
 
-    def __init__(self, world):
-        self.world, self.spec, self.chunks = world, world.machine.spec, []
+    def __init__(self, world, machine):
+        self.world, self.machine, self.spec, self.chunks = world, machine, machine.spec, []
         self.most = max(64, world.slots)
 
     def join(self, stream):
@@ -123,7 +127,8 @@ class Vocoder:
 
     def launch(self, chunks):
         self.chunks, self.frames = chunks, sum(chunk.end - chunk.start for chunk in chunks)
-        seconds = self.world.machine.codec(self.frames)
+        assert all(chunk.stream.spec == self.spec for chunk in chunks)
+        seconds = self.machine.codec(self.frames)
         self.end = self.world.now + seconds
         self.world.occupy(seconds)
         for step in self.world.batcher.steps:
@@ -140,23 +145,38 @@ class Vocoder:
 
 
 class World:
-    """It is also the loop's mailbox, and hears every job as a listener with no buffer would."""
+    """It is also the loop's mailbox, and hears every job as a listener with no buffer would.
+
+    `machine` may be a list, with one for each checkpoint. Those with the same frames share their
+    page pool and their codec.
+    """
 
     def __init__(self, machine, slots, pages, page_size=4, max_queue=1000, checked=True):
-        self.machine, self.slots, self.checked = machine, slots, checked
+        self.machines = machines = machine if isinstance(machine, list) else [machine]
+        self.machine, self.slots, self.checked = machines[0], slots, checked
         self.now = self.busy_until = 1.0
-        self.tick = machine.step.fixed / 4
-        self.pool = PagePool(pages, page_size)
-        costs = Costs(replace(machine.step), replace(machine.codec), host=HOST)
-        self.scheduler = Scheduler(self.pool, slots, max(32, slots * 3 // 2), costs)
-        self.batcher = Batcher(
-            self.scheduler,
-            Runner(self),
-            Vocoder(self),
-            pages * page_size,
-            max_queue,
-            lambda: self.now,
+        self.tick = min(each.step.fixed for each in machines) / 4
+        pools = {each.spec: PagePool(pages, page_size) for each in machines}
+        memories = {spec: {} for spec in pools}
+        vocoders = {each.spec: Vocoder(self, each) for each in machines}
+        self.pool = pools[self.machine.spec]
+        costs = DeviceCosts(
+            [
+                Costs(replace(each.step), replace(vocoders[each.spec].machine.codec), host=HOST)
+                for each in machines
+            ],
+            [each.spec.frame_seconds for each in machines],
         )
+        max_rows, context = max(32, slots * 3 // 2), pages * page_size
+        self.scheduler = Scheduler([pools[each.spec] for each in machines], slots, max_rows, costs)
+        checkpoints = [
+            Checkpoint(
+                Runner(self, each, memories[each.spec]), vocoders[each.spec], each.spec, context
+            )
+            for each in machines
+        ]
+        self.batcher = Batcher(self.scheduler, checkpoints, max_queue, lambda: self.now)
+        self.specs = {}
         self.loop = EngineLoop(self, self.batcher)
         self.arrived, self.first_audio, self.dry_at, self.ends = {}, {}, {}, {}
         self.frames, self.underruns = Counter(), Counter()
@@ -168,7 +188,7 @@ class World:
 
     def submit(self, job):
         id = len(self.arrived)
-        self.arrived[id] = self.now
+        self.arrived[id], self.specs[id] = self.now, self.machines[job.checkpoint].spec
         self.batcher.handle(m.Submit(id, job))
         return id
 
@@ -185,6 +205,9 @@ class World:
         while self.batcher.streams:
             assert self.now < end, f"starved: {list(self.batcher.streams)}"
             self.run(0.1)
+
+    def runner_of(self, stream):
+        return self.batcher.checkpoints[stream.job.checkpoint].runner
 
     def occupy(self, seconds):
         self.busy_until = max(self.now, self.busy_until) + seconds
@@ -207,7 +230,7 @@ class World:
                 self.on_event[event.id](event)
 
     def _hear(self, event):
-        spec = self.machine.spec
+        spec = self.specs[event.id]
         frames = len(event.pcm) // 2 // spec.hop
         self.frames[event.id] += frames
         self.first_audio.setdefault(event.id, self.now - self.arrived[event.id])
@@ -220,10 +243,13 @@ class World:
         running = self.scheduler.running
         slots = [stream.slot for stream in running] + self.scheduler.admission.free_slots
         assert sorted(slots) == list(range(self.slots))
-        held = Counter(page for stream in running for page in stream.pages)
-        assert all(self.pool.holders(page) == count for page, count in held.items())
-        assert self.pool.available == self.pool.pages - len(held)
-        assert all(held[page] == 1 for s in running for page in s.pages[len(s.keys) :])
+        pools = self.scheduler.pools
+        for pool in set(pools):
+            users = [stream for stream in running if pools[stream.job.checkpoint] is pool]
+            held = Counter(page for stream in users for page in stream.pages)
+            assert all(pool.holders(page) == count for page, count in held.items())
+            assert pool.available == pool.pages - len(held)
+            assert all(held[page] == 1 for s in users for page in s.pages[len(s.keys) :])
         for stream in self.batcher.streams.values():
             assert bool(stream.pages) == (stream.status is Status.RUNNING)
             assert (stream in running) == (stream.status is not Status.WAITING)
@@ -232,4 +258,4 @@ class World:
         """Every slot and page has come back, and the engine keeps room for nobody."""
         self.check()
         assert not (self.batcher.streams or self.scheduler.running or self.scheduler.listeners)
-        assert self.pool.available == self.pool.pages
+        assert all(pool.available == pool.pages for pool in self.scheduler.pools)

@@ -88,7 +88,7 @@ def test_a_kernel_that_fails_at_start_up_falls_back(monkeypatch):
     monkeypatch.setattr(backends, "GpuBackend", lambda *_: backends.CpuBackend(settings, cpu))
     source = registry.find(str(FIXTURES / "qwen3-tts/custom-0b6"))
     with torch.inference_mode():
-        started = startup.start_engine(settings, source, lambda: None, Failing(settings, cpu))
+        started = startup.start_engine(settings, [source], lambda: None, Failing(settings, cpu))
     assert started.ready.kernels == "cpu"
 
 

@@ -68,7 +68,7 @@ class Bench:
     def __init__(self, max_queue=8, capacity=8):
         self.encoder, self.now, self.woken = GatedEncoder(), 0.0, Event()
         runner = ClipRunner(self.encoder, 10, False, self.woken.set)
-        self.queue = ClipQueue(runner, max_queue, Policy(), lambda: self.now, capacity)
+        self.queue = ClipQueue({0: runner}, max_queue, Policy(), lambda: self.now, capacity)
         self.events = {}
 
     def submit(self, id, length):
@@ -132,7 +132,7 @@ def test_clips_are_spaced_out_to_their_share_of_the_device():
     runner = SimpleNamespace(
         launch=lambda _: launches.append(now[0]) or 0.25, done=lambda: True, result=object
     )
-    queue = ClipQueue(runner, None, Policy(), lambda: now[0])
+    queue = ClipQueue({0: runner}, None, Policy(), lambda: now[0])
     for id in range(3):
         queue.submit(Encode(id, id, np.zeros(1, np.float32)))
     while queue.busy:

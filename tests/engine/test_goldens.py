@@ -38,7 +38,7 @@ def test_in_one_batch_with_staggered_starts_and_then_from_the_prefix_cache(check
     before = rig.batcher.stats()
     assert max(rows for rows, _ in before.recent_steps) > 1
     check(checkpoint.cases, jobs, rig.run(jobs))
-    after, size = rig.batcher.stats(), rig.scheduler.pool.page_size
+    after, size = rig.batcher.stats(), rig.scheduler.page_size
     whole_pages = sum((len(job.prompt.rows) - 1) // size * size for job in jobs)
     assert after.cached_positions - before.cached_positions == whole_pages > 0
     assert after.primed_frames == before.primed_frames

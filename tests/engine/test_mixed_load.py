@@ -128,7 +128,7 @@ def test_files_leave_slots_and_pages_for_listeners(slots, pages):
 
 def test_files_sit_out_of_steps_and_codec_calls_until_a_newcomers_first_chunk():
     world = World(GPU, slots=64, pages=10_000, checked=False)
-    world.scheduler.costs.step.drift = 10  # loaded, so the first chunk is longer
+    world.scheduler.costs.of[0].step.drift = 10  # loaded, so the first chunk is longer
     files = [world.submit(job([i], 500, paced=False)) for i in range(40)]
     world.run(0.03)
     newcomer = world.submit(job([99], 50))

@@ -28,8 +28,10 @@ def test_padded_steps_and_codec_calls_give_the_goldens(names):
     jobs = [rig.job(case) for case in cases]
     check(cases, jobs, rig.run(jobs, stagger=2))
     sizes = {rows for rows, _ in rig.batcher.stats().recent_steps}
-    assert sizes - {shape.rows for shape in rig.batcher.runner.seconds}  # so some were padded
-    assert rig.scheduler.costs.host.row > 0
+    assert sizes - {
+        shape.rows for shape in rig.batcher.checkpoints[0].runner.seconds
+    }  # so some were padded
+    assert rig.scheduler.costs.of[0].host.row > 0
 
 
 @pytest.mark.parametrize("slots", [1, 3, 32, 102, 352, 512])

@@ -111,7 +111,7 @@ def test_someone_who_comes_while_the_codec_holds_up_a_step_catches_the_next_one(
 
 def test_rows_that_would_spill_into_a_slower_bucket_wait_for_the_next_step():
     world = World(GPU, slots=16, pages=1000, checked=False)
-    world.scheduler.costs.buckets = [(8, 0.003), (16, 0.005)]
+    world.scheduler.costs.of[0].buckets = [(8, 0.003), (16, 0.005)]
     for i in range(9):
         world.submit(job([i], 40, paced=False))
     world.finish(within=1)

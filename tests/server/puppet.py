@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 
-from motet.engine.client import Engine
+from motet.engine.client import Checkpoint, Engine
 from motet.engine.messages import Audio, Failed, Finished, Ready, Submit
 from motet.engine.settings import Settings
 from motet.models import registry
@@ -29,9 +29,13 @@ class Puppet(Engine):
 
     def __init__(self, prompter):
         super().__init__(Settings("demo"))
-        self.name, self.prompter, self.state = "demo", prompter, "ready"
+        self.prompter, self.state = prompter, "ready"
         self.info = Ready("cpu", "float32", 8, 8192, 2048, 0)
         self.service = ServerState(SpeechService(self, VoiceStore(None)))
+
+    @property
+    def checkpoints(self):
+        return (Checkpoint(0, "demo", self.prompter),)
 
     @property
     def running(self):

@@ -13,7 +13,7 @@ import soundfile
 
 from motet.audio.formats import AudioSpec
 from motet.engine import messages
-from motet.engine.client import Engine
+from motet.engine.client import Checkpoint, Engine
 from motet.engine.messages import Cancel, Encode, Encoded, Feed, Finished, Ready, Submit
 from motet.engine.settings import Settings
 from motet.models import registry
@@ -65,9 +65,13 @@ def prompter(model):
 class ScriptedEngine(Engine):
     """`says(job)` gives a job's samples, or None to leave it to the test's `play` and `finish`."""
 
-    def __init__(self, model, says, context=4096, frames_a_chunk=2):
+    def __init__(self, model, says, context=4096, frames_a_chunk=2, more=()):
         super().__init__(Settings(max_queue=0))
         self.state, self.prompter = "ready", prompter(model)
+        self.checkpoints = tuple(
+            Checkpoint(index, each.name, prompter(each))
+            for index, each in enumerate((model, *more))
+        )
         self.info = Ready("cpu", "float32", 16, context, context, 0)
         self.says, self.frames_a_chunk = says, frames_a_chunk
         self.commands, self.jobs, self.ids = [], [], []
@@ -94,7 +98,7 @@ class ScriptedEngine(Engine):
         self._route(Finished(self.ids[index], reason, frames, 0.25, codes))
 
     def answer(self, encode):
-        blank = self.prompter.blank_clip(len(encode.samples))
+        blank = self.checkpoints[encode.checkpoint].prompter.blank_clip(len(encode.samples))
         mark = zlib.crc32(encode.samples.tobytes()) % 10_000
         self._route(Encoded(encode.id, EncodedClip(blank.codes + mark, blank.vector)))
 

@@ -14,7 +14,9 @@ CLIP = wav(tone(1.5))
 
 
 def encode(service, digest):
-    return asyncio.create_task(service.clips.encode(CLIP, digest, 0.0, "ref_audio", lambda _: None))
+    (checkpoint,) = service.engine.checkpoints
+    work = service.clips.encode(checkpoint, CLIP, digest, 0.0, "ref_audio", lambda _: None)
+    return asyncio.create_task(work)
 
 
 async def until_sent(engine, count):

@@ -16,7 +16,7 @@ def pace():
 
 def asked_for(service, texts, model=CUSTOM, **script):
     if model == CUSTOM:
-        script["voice"] = service.capabilities.voices[0]
+        script["voice"] = service.engine.prompter.capabilities.voices[0]
     lengths = [len(prompter(model).prompt(Script(text, **script)).rows) for text in texts]
     return [len(job.prompt.rows) for job in service.engine.jobs] == lengths
 

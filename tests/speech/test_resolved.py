@@ -101,7 +101,7 @@ async def test_sampling_fields_reach_their_stage_and_greedy_reaches_both():
     assert resolved.sampling == (SamplingParams(0.5, 0, 0.7, 1.3), SamplingParams(0.4, 7, 0.6))
     resolved = await resolve_for(service, temperature=0, **sub)
     assert [params.temperature for params in resolved.sampling] == [0, 0]
-    default = service.capabilities.sampling
+    default = service.engine.prompter.capabilities.sampling
     assert (await resolve_for(service)).sampling == (default.main, default.secondary)
 
 
@@ -176,8 +176,10 @@ async def test_requests_in_one_voice_share_the_work_at_once_and_later(monkeypatc
     monkeypatch.setattr(clips, "load", lambda *args: loads.append(1) or load(*args))
     service.clips.on_lookup = lookups.append
     args = (LOW, "digest", 0.0, "ref_audio", lambda _: None)
-    await asyncio.gather(*(service.clips.encode(*args) for _ in range(8)))
-    await service.clips.encode(*args)
+    await asyncio.gather(
+        *(service.clips.encode(service.engine.checkpoints[0], *args) for _ in range(8))
+    )
+    await service.clips.encode(service.engine.checkpoints[0], *args)
     assert (len(loads), len(service.engine.sent(Encode))) == (1, 1)
     assert sorted(lookups) == ["hit"] * 8 + ["miss"]
 
@@ -187,7 +189,10 @@ async def test_an_encoding_is_cancelled_only_when_its_last_request_leaves():
     engine = service.engine
     engine.encodes_at_once = False
     args = (LOW, "digest", 0.0, "ref_audio", lambda _: None)
-    first, second = (asyncio.create_task(service.clips.encode(*args)) for _ in range(2))
+    first, second = (
+        asyncio.create_task(service.clips.encode(service.engine.checkpoints[0], *args))
+        for _ in range(2)
+    )
     while not engine.sent(Encode):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     for leaving, cancels in [(first, 0), (second, 1)]:
@@ -195,11 +200,16 @@ async def test_an_encoding_is_cancelled_only_when_its_last_request_leaves():
         await settle()
         assert len(engine.sent(Cancel)) == cancels
     engine.encodes_at_once = True
-    assert await service.clips.encode(*args) and not engine.busy
+    assert await service.clips.encode(service.engine.checkpoints[0], *args) and not engine.busy
 
 
 async def test_the_cache_forgets_the_clip_least_lately_used():
-    cache = ClipCache(scripted(model=BASE).engine, capacity=2)
+    engine = scripted(model=BASE).engine
+    cache, (checkpoint,) = ClipCache(engine, capacity=2), engine.checkpoints
     for digest in "abac":
-        await cache.encode(LOW, digest, 0.0, "ref_audio", lambda _: None)
-    assert [cache.find(digest, 0.0) is not None for digest in "abc"] == [True, False, True]
+        await cache.encode(checkpoint, LOW, digest, 0.0, "ref_audio", lambda _: None)
+    assert [cache.find(checkpoint, digest, 0.0) is not None for digest in "abc"] == [
+        True,
+        False,
+        True,
+    ]

@@ -111,7 +111,7 @@ async def test_a_file_keeps_a_bounded_batch_running():
 async def test_an_invented_speaker_is_held_by_the_first_segment(model, paced):
     service = scripted(tone(40), tone(0.8), model=model, frames_a_chunk=50)
     heard = await hear(service, LONG, paced)
-    capabilities = service.capabilities
+    capabilities = service.engine.prompter.capabilities
     anchor = prompter(model).blank_clip(capabilities.sample_rate)
     anchor = type(anchor)(
         np.ones((round(15 / capabilities.frame_seconds), anchor.codes.shape[1]), np.int32)
@@ -311,7 +311,7 @@ async def test_the_engine_keeps_room_for_a_listener_exactly_until_the_utterance_
 async def test_frames_per_character_limits_each_segment_by_its_own_text(model):
     service = scripted(tone(60), model=model, frames_a_chunk=50)
     heard = await hear(service, LONG[:1000], frames_per_character=0.5)
-    extra = service.capabilities.extra_steps
+    extra = service.engine.prompter.capabilities.extra_steps
     expected = [round(len(text) / 2) + extra for text in heard.texts]
     assert [job.max_steps for job in service.engine.jobs] == expected and len(expected) == 2
     assert (heard.utterance.finish_reason, heard.utterance.guard_stops) == ("length", [])

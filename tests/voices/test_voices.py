@@ -164,7 +164,7 @@ async def test_a_damaged_or_newer_file_harms_no_other_voice(tmp_path, caplog):
     with zipfile.ZipFile(folder / "newer.voice", "w") as archive:
         archive.writestr("voice.json", '{"format": 2, "id": "a", "type": "prompt", "prompt": "A"}')
     shutil.copy(folder / "anna.voice", folder / "copy.voice")
-    voices = Voices(VoiceStore(folder), None)
+    voices = Voices(VoiceStore(folder))
     assert await ids(voices) == await ids(voices) == ["alloy", "anna", "copy", "narrator"]
     assert caplog.text.count("torn.voice") == caplog.text.count("newer.voice") == 1
     assert await voices.delete("torn") == "torn"

@@ -28,10 +28,11 @@ from motet.models.placement import Placement
 Layout: TypeAlias = Mapping[str, Shape]
 
 RECIPES = {
-    "qwen-0.6b": partial(qwen.recipe, "0b6", clones=False),
-    "qwen-1.7b": partial(qwen.recipe, "1b7", clones=False),
-    "qwen-0.6b-base": partial(qwen.recipe, "0b6", clones=True),
-    "qwen-1.7b-base": partial(qwen.recipe, "1b7", clones=True),
+    "qwen-0.6b": partial(qwen.recipe, "0b6", "custom_voice"),
+    "qwen-1.7b": partial(qwen.recipe, "1b7", "custom_voice"),
+    "qwen-0.6b-base": partial(qwen.recipe, "0b6", "base"),
+    "qwen-1.7b-base": partial(qwen.recipe, "1b7", "base"),
+    "qwen-1.7b-design": partial(qwen.recipe, "1b7", "voice_design"),
     "higgs": partial(higgs.recipe),
     "moss": partial(moss.recipe),
 }

@@ -103,10 +103,10 @@ _CODEC_PART = Part(
 )
 
 
-def recipe(size: str, clones: bool) -> Recipe:
-    """`size` is `0b6` or `1b7`. One that clones is a Base checkpoint, any other CustomVoice."""
+def recipe(size: str, kind: str) -> Recipe:
+    """`size` is `0b6` or `1b7`. `kind` is `custom_voice`, `base` or `voice_design`."""
     hidden = {"0b6": 1024, "1b7": 2048}[size]
-    voices = {} if clones else _VOICES
+    voices = _VOICES if kind == "custom_voice" else {}
     both = {"num_code_groups": 16, "rope_theta": 1_000_000}
     talker = {
         **qwen3_sizes(28, hidden, 3 * hidden, heads=16, positions=32_768),
@@ -132,7 +132,7 @@ def recipe(size: str, clones: bool) -> Recipe:
         "codec_nothink_id": 2155,
         "codec_think_bos_id": 2156,
         "codec_think_eos_id": 2157,
-        "codec_language_id": _LANGUAGES if clones else _LANGUAGES | _DIALECTS,
+        "codec_language_id": _LANGUAGES | _DIALECTS if voices else _LANGUAGES,
         "spk_id": voices,
         "spk_is_dialect": {voice: _DIALECT_OF.get(voice, False) for voice in voices},
     }
@@ -140,7 +140,7 @@ def recipe(size: str, clones: bool) -> Recipe:
         "model_type": "qwen3_tts",
         "tokenizer_type": _CODEC["model_type"],
         "tts_model_size": size,
-        "tts_model_type": "base" if clones else "custom_voice",
+        "tts_model_type": kind,
         "talker_config": talker,
         "assistant_token_id": ASSISTANT,
         "im_start_token_id": IM_START,
@@ -149,7 +149,7 @@ def recipe(size: str, clones: bool) -> Recipe:
         "tts_bos_token_id": _BOS,
         "tts_eos_token_id": _EOD,
     }
-    if clones:
+    if kind == "base":
         config["speaker_encoder_config"] = {"enc_dim": hidden, "sample_rate": 24_000}
     return Recipe(
         configs={

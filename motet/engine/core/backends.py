@@ -106,6 +106,8 @@ class GpuBackend(Backend):
     THREAD_STACK_BYTES = 1024
     CODE_BYTES = 0.35 * GB
     """What the driver takes later, for the kernels' code and the captured graphs."""
+    GRAPH_BYTES = 0.15 * GB
+    """What the graphs of each further checkpoint are allowed to add to that."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         super().__init__(settings, device)
@@ -121,12 +123,13 @@ class GpuBackend(Backend):
     def allowed_bytes(self) -> float:
         """The tensors' share of the budget. `nvidia-smi` also counts what the driver takes."""
         free = self._free_bytes()  # The context exists by now, so this does not include it.
+        code = self.CODE_BYTES + self.GRAPH_BYTES * len(self.settings.more_models)
         if not self.settings.gpu_memory:
-            return self.FREE_SHARE * free - self.CODE_BYTES
+            return self.FREE_SHARE * free - code
         threads = self._properties.multi_processor_count
         threads *= self._properties.max_threads_per_multi_processor
         context: float = self.CONTEXT_BYTES + threads * self.THREAD_STACK_BYTES
-        return min(self.settings.gpu_memory * GB - context, free) - self.CODE_BYTES
+        return min(self.settings.gpu_memory * GB - context, free) - code
 
     def claim_memory(self) -> float:
         allowed = self.allowed_bytes()
@@ -262,13 +265,15 @@ def _try_the_gpu() -> None:
 
 def _refuse_if_too_large(settings: Settings, backend: GpuBackend) -> None:
     """The size of a published checkpoint is known, so it can be refused before its download."""
-    entry = catalog.entry(settings.model)
-    if not entry or Path(settings.model).is_dir():
+    models = (model for model in settings.models if not Path(model).is_dir())
+    entries = [entry for model in models if (entry := catalog.entry(model))]
+    if not entries:
         return
     itemsize = 1 if settings.quantize == "fp8" else backend.dtype.itemsize
-    needed, allowed = entry.weights_gb * itemsize / 2, max(backend.allowed_bytes() / GB, 0)
-    if needed > allowed:
+    needed = sum(entry.weights_gb for entry in entries) * itemsize / 2
+    if needed > (allowed := max(backend.allowed_bytes() / GB, 0)):
+        names = " and ".join(entry.hub_name for entry in entries)
         raise StartupError(
-            f"The weights of {entry.hub_name} take {needed:.1f} GB on the GPU, and there is room "
+            f"The weights of {names} take {needed:.1f} GB on the GPU, and there is room "
             f"for {allowed:.1f} GB. `motet models` lists the memory that each model needs."
         )

@@ -4,7 +4,7 @@
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,9 +15,21 @@ from motet.engine.core.chunking import next_chunks
 from motet.engine.core.executors import Pending
 from motet.engine.core.runner import Runner, StepResult
 from motet.engine.core.scheduler import ScheduledBatch, Scheduler
-from motet.engine.core.stream import GENERATING, Status, Stream
+from motet.engine.core.stream import GENERATING, FrameSpec, Status, Stream
 from motet.engine.core.vocoder import Vocoder
 from motet.errors import FULL
+
+
+@dataclass
+class Checkpoint:
+    """What runs one checkpoint on the device."""
+
+    runner: Runner
+    vocoder: Vocoder
+    """Checkpoints with identical codecs have the same one."""
+    spec: FrameSpec
+    context: int
+    """The most positions in a generation."""
 
 
 @dataclass
@@ -37,16 +49,14 @@ class Batcher:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        vocoder: Vocoder,
-        context: int,
+        checkpoints: Sequence[Checkpoint],
         max_queue: int | None,
         clock: Callable[[], float],
     ) -> None:
         self.scheduler = scheduler
-        self.runner = runner
-        self.vocoder = vocoder
-        self.context = context
+        self.checkpoints = checkpoints
+        self.vocoder = checkpoints[0].vocoder
+        """The vocoder of the latest codec call. Only one call is in flight, whichever its codec."""
         self.max_queue = max_queue
         self.clock = clock
         self.streams: dict[int, Stream] = {}
@@ -78,17 +88,18 @@ class Batcher:
         return events
 
     def stats(self) -> m.Stats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, vocoders = self.scheduler, {each.vocoder for each in self.checkpoints}
+        pages_used = sum(pool.pages - pool.available for pool in set(scheduler.pools))
         recent, self._recent_steps = tuple(self._recent_steps), []
         return m.Stats(
             running=len(scheduler.running),
             waiting=scheduler.admission.waiting,
-            kv_tokens_used=(pool.pages - pool.available) * pool.page_size,
+            kv_tokens_used=pages_used * scheduler.page_size,
             steps=self._step_count,
             frames=self._frame_count,
             preemptions=scheduler.preemptions,
             cached_positions=scheduler.cached_positions,
-            primed_frames=self.vocoder.primed_frames,
+            primed_frames=sum(vocoder.primed_frames for vocoder in vocoders),
             recent_steps=recent,
         )
 
@@ -115,13 +126,14 @@ class Batcher:
                     stream.starts_at = command.starts_at
 
     def _submit(self, id: int, job: m.Job) -> None:
-        length = len(job.prompt.rows)
-        if length >= self.context:
-            message = f"The prompt takes {length} positions, and only {self.context} fit."
+        checkpoint, length = self.checkpoints[job.checkpoint], len(job.prompt.rows)
+        if length >= checkpoint.context:
+            message = f"The prompt takes {length} positions, and only {checkpoint.context} fit."
             self._events.append(m.Failed(id, "input_too_long", message))
             return
-        steps = min(job.max_steps, self.context - length)
-        self.streams[id] = Stream(id, job, self.vocoder.spec, self.clock(), max(1, steps))
+        steps = min(job.max_steps, checkpoint.context - length)
+        codec = [each.vocoder for each in self.checkpoints].index(checkpoint.vocoder)
+        self.streams[id] = Stream(id, job, checkpoint.spec, self.clock(), max(1, steps), codec)
         self.scheduler.add(self.streams[id])
 
     # Steps
@@ -137,20 +149,25 @@ class Batcher:
             return not self.steps
         running, scheduler = self.steps[0], self.scheduler
         joining = scheduler.admission.may_join
-        lead = scheduler.costs.host.lead(running.batch.rows, joining, scheduler.policy)
+        host = scheduler.costs.of[running.batch.checkpoint].host
+        lead = host.lead(running.batch.rows, joining, scheduler.policy)
         return self.clock() >= running.started + running.least_seconds - lead
 
     def launch_step(self) -> None:
         """Schedule a step, launch it if it has rows, and refuse those who cannot wait."""
-        now = self.clock()
+        now, checkpoints = self.clock(), self.checkpoints
         batch = self.scheduler.schedule(now)
         self._chunks_may_be_ready |= self._latest.express and not batch.express  # those of files
         self._latest = batch
-        self.runner.prepare(batch)
-        if batch.rows:
-            self.steps.append(Step(batch, *self.runner.launch(batch), started=now))
         for stream in batch.joined:
-            self.vocoder.join(stream)
+            checkpoints[stream.job.checkpoint].runner.join(stream)
+        for stream, count in batch.shared:
+            checkpoints[stream.job.checkpoint].runner.share_pages(stream, count)
+        if batch.rows:
+            launched = checkpoints[batch.checkpoint].runner.launch(batch)
+            self.steps.append(Step(batch, *launched, started=now))
+        for stream in batch.joined:
+            checkpoints[stream.job.checkpoint].vocoder.join(stream)
         if self.max_queue is not None:
             for stream in self.scheduler.admission.refused(now, self.max_queue):
                 self._fail(stream, "overloaded", FULL)
@@ -159,7 +176,8 @@ class Batcher:
         """Add the frames of each finished step to their streams."""
         while self.steps and self.steps[0].pending.done():
             step = self.steps.popleft()
-            result = StepResult.parse(step.pending.result(), self.runner.model.columns)
+            columns = self.checkpoints[step.batch.checkpoint].runner.model.columns
+            result = StepResult.parse(step.pending.result(), columns)
             self._record_time(step)
             self._apply(step.batch, result)
             self._chunks_may_be_ready = True
@@ -169,7 +187,8 @@ class Batcher:
         if self.steps:
             self.steps[0].started = now  # it was queued behind this one until now
         if not step.batch.prefill:
-            self.scheduler.costs.step.observe(step.batch.rows, now - step.started)
+            costs = self.scheduler.costs.of[step.batch.checkpoint]
+            costs.step.observe(step.batch.rows, now - step.started)
         self._step_count += 1
         self._recent_steps.append((step.batch.rows, now - step.started))
 
@@ -215,6 +234,8 @@ class Batcher:
         self._chunks_may_be_ready = bool(chunks)  # a full call may have left some behind
         if not chunks:
             return
+        checkpoint = chunks[0].stream.job.checkpoint
+        vocoder = self.vocoder = self.checkpoints[checkpoint].vocoder
         vocoder.launch(chunks)
         self._codec_started = now
         priming = False
@@ -226,7 +247,7 @@ class Batcher:
             elif chunk.end <= stream.primer_frames:
                 priming = True
         if self.steps:  # the codec goes first on a GPU, and only its fixed cost can overlap
-            self.steps[0].least_seconds += vocoder.frames * costs.codec.each
+            self.steps[0].least_seconds += vocoder.frames * costs.of[checkpoint].codec.each
         if priming:
             # A primer takes several calls, and its listener waits for all of them. So they follow
             # each other at once, unless that would hold up a step that someone needs urgently.
@@ -241,8 +262,9 @@ class Batcher:
         if not self.vocoder.done():
             return
         now, scheduler = self.clock(), self.scheduler
-        scheduler.costs.observe_codec(self.vocoder.frames, self.vocoder.executor.seconds)
-        prebuffer = scheduler.costs.prebuffer(len(scheduler.running), scheduler.policy)
+        costs = scheduler.costs.of[self.vocoder.chunks[0].stream.job.checkpoint]
+        costs.observe_codec(self.vocoder.frames, self.vocoder.executor.seconds)
+        prebuffer = scheduler.costs.prebuffer(scheduler.policy)
         ended = Status.ENDED
         for stream, pcm in self.vocoder.collect():
             if stream.status is ended:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from motet.engine.core.costs import Costs
+from motet.engine.core.costs import Costs, DeviceCosts
 from motet.engine.core.policy import Policy
 from motet.engine.core.stream import Stream
 
@@ -21,13 +21,13 @@ class Chunk:
 def next_chunks(
     streams: Sequence[Stream],
     now: float,
-    costs: Costs,
+    costs: DeviceCosts,
     policy: Policy,
     most: int,
     growth: int,
     express: bool,
 ) -> list[Chunk]:
-    """Choose up to `most` frames, the nearest deadline first.
+    """Choose up to `most` frames for one codec, the nearest deadline first.
 
     While a newcomer has `express` steps, files wait here too, or their chunks would delay those.
     """
@@ -38,10 +38,14 @@ def next_chunks(
         ready = [entry for entry in ready if entry[1].job.paced]
     if not ready:
         return []
-    budget = _frame_budget(streams, now, costs, policy, most)
+    ready.sort(key=itemgetter(0))
+    first = ready[0][1]
+    if costs.is_shared:
+        ready = [entry for entry in ready if entry[1].codec == first.codec]
+    budget = _frame_budget(streams, now, costs.of[first.job.checkpoint], policy, most)
     urgent_at = now + policy.urgent_seconds
     chunks, used = [], 0
-    for deadline, stream, frames in sorted(ready, key=itemgetter(0)):
+    for deadline, stream, frames in ready:
         allowed = budget - used
         if deadline < urgent_at:  # a call that is too large is better than a gap
             allowed = max(allowed, policy.prebuffer_frames)
@@ -93,12 +97,12 @@ def _repeatable_chunk(stream: Stream, most: int, growth: int) -> list[Chunk]:
 
 
 def _ready_chunks(
-    streams: Sequence[Stream], now: float, costs: Costs, policy: Policy
+    streams: Sequence[Stream], now: float, costs: DeviceCosts, policy: Policy
 ) -> list[tuple[float, Stream, int]]:
     """List the deadline, the stream and the frames of each chunk that should wait no longer."""
-    prebuffer = costs.prebuffer(len(streams), policy)
+    prebuffer = costs.prebuffer(policy)
     hurry_at = now + max(policy.urgent_seconds, policy.hurry_prebuffers * prebuffer)
-    loaded_pace = costs.round(len(streams)) / policy.loaded_share
+    loaded_pace = costs.round() / policy.loaded_share
     ready = []
     for stream in streams:
         if stream.decoded == stream.frames and not stream.finish_reason:

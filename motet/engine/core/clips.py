@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from motet.engine.core.clip_runner import ClipRunner
@@ -23,23 +23,29 @@ class _Request:
     """One clip to encode, and the ids of all who have asked for it."""
 
     key: Hashable
+    checkpoint: int
     samples: Samples
     arrived: float
     ids: list[int] = field(default_factory=list)
 
 
 class ClipQueue:
-    """Clips wait here in order. Each is encoded once, however many front ends ask for it."""
+    """Clips wait here in order. Each is encoded once, however many front ends ask for it.
+
+    `runners` has the encoder of each checkpoint that clones. One clip is encoded at a time.
+    """
 
     def __init__(
         self,
-        runner: ClipRunner,
+        runners: Mapping[int, ClipRunner],
         max_queue: int | None,
         policy: Policy,
         clock: Callable[[], float],
         capacity: int = CACHED_CLIPS,
     ) -> None:
-        self.runner = runner
+        self.runner = next(iter(runners.values()))
+        """The runner of the latest clip."""
+        self._runners = runners
         self._max_queue = max_queue
         self._policy = policy
         self._clock = clock
@@ -65,7 +71,7 @@ class ClipQueue:
         return self._clock() - self._started if self._running else 0.0
 
     def submit(self, command: Encode) -> None:
-        key = command.key
+        key = command.checkpoint, command.key
         if clip := self._cache.get(key):
             self._cache.move_to_end(key)
             self._events.append(Encoded(command.id, clip, cached=True))
@@ -73,7 +79,8 @@ class ClipQueue:
         if self._running and self._running.key == key:
             request = self._running
         else:
-            request = self._waiting.setdefault(key, _Request(key, command.samples, self._clock()))
+            new = _Request(key, command.checkpoint, command.samples, self._clock())
+            request = self._waiting.setdefault(key, new)
         request.ids.append(command.id)
         self._by_id[command.id] = request
 
@@ -100,6 +107,7 @@ class ClipQueue:
         return events
 
     def _launch(self, request: _Request, now: float) -> None:
+        self.runner = self._runners[request.checkpoint]
         try:
             self._last_seconds = self.runner.launch(request.samples)
         except Exception as error:

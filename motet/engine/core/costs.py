@@ -1,6 +1,7 @@
 """How long work takes on this machine: measured at warm-up, and corrected as it is done."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -55,6 +56,8 @@ class HostCosts:
 
 @dataclass
 class Costs:
+    """The costs of one checkpoint."""
+
     step: LinearCost
     """By rows."""
     codec: LinearCost
@@ -90,7 +93,39 @@ class Costs:
             return max(step, self.codec(streams) - self.codec(0))
         return step + self.codec(streams)
 
-    def prebuffer(self, streams: int, policy: Policy) -> float:
+
+class DeviceCosts:
+    """The costs of every checkpoint. They take turns on the device, so their times add up."""
+
+    def __init__(self, checkpoints: Sequence[Costs], frame_seconds: Sequence[float]) -> None:
+        self.of = list(checkpoints)
+        self.frame_seconds = list(frame_seconds)
+        self._streams: dict[int, int] = {}  # of each checkpoint that has a stream with a slot
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one checkpoint has streams now."""
+        return len(self._streams) > 1
+
+    def count_streams(self, checkpoint: int, change: int) -> None:
+        """Note that streams of this checkpoint have got a slot, or have given one up."""
+        if count := self._streams.pop(checkpoint, 0) + change:
+            self._streams[checkpoint] = count
+
+    def round(self) -> float:
+        """Give the seconds in which every stream gets one frame made and decoded."""
+        seconds = 0.0
+        for checkpoint, count in self._streams.items():
+            seconds += self.of[checkpoint].round(count)
+        return seconds
+
+    def prebuffer(self, policy: Policy) -> float:
         """Give the seconds of audio that last while a frame waits its turn, is made and decoded."""
-        seconds = policy.prebuffer_rounds * (self.step(streams) + self.codec(streams))
-        return min(seconds, policy.max_prebuffer_seconds)
+        seconds = 0.0
+        for checkpoint, count in self._streams.items():
+            seconds += self.of[checkpoint].step(count) + self.of[checkpoint].codec(count)
+        return min(policy.prebuffer_rounds * seconds, policy.max_prebuffer_seconds)
+
+    def is_too_slow(self, checkpoint: int) -> bool:
+        """Whether this machine cannot feed even one of the checkpoint's listeners."""
+        return self.of[checkpoint].round(1) >= self.frame_seconds[checkpoint]

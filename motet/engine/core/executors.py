@@ -153,11 +153,22 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
     wakes_when_done = False
 
     def __init__(
-        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, priority: int
+        self,
+        function: Callable[[Shape, Tensor], Tensor],
+        device: torch.device,
+        priority: int,
+        beside: EagerExecutor[Any] | None = None,
     ) -> None:
         super().__init__(function, device, Inline())
-        self._stream = torch.cuda.Stream(device, priority=priority)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._stream: torch.cuda.Stream
+        self._pool: Any
+        if isinstance(beside, CudaGraphExecutor):
+            # Graphs can share their activations, because one stream replays them one at a time,
+            # and copies each output away before the next replay.
+            self._stream, self._pool = beside._stream, beside._pool
+        else:
+            self._stream = torch.cuda.Stream(device, priority=priority)
+            self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._transfers = deque([_Transfer(), _Transfer()])
         self._has_run: set[Shape] = set()
@@ -208,10 +219,14 @@ def graph_executor(
     device: torch.device,
     priority: int,
     wake: Callable[[], None],
+    beside: EagerExecutor[Any] | None = None,
 ) -> EagerExecutor[Shape]:
-    """Make an executor of fixed shapes. On CUDA, a lower `priority` goes first."""
+    """Make an executor of fixed shapes. On CUDA, a lower `priority` goes first.
+
+    Its launches and those of `beside` run in the order in which they were made.
+    """
     if device.type == "cuda":
-        return CudaGraphExecutor(function, device, priority)
+        return CudaGraphExecutor(function, device, priority, beside)
     return PaddedEagerExecutor(function, device, wake)
 
 

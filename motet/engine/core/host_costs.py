@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from motet.engine.core.costs import Costs, HostCosts, LinearCost
+from motet.engine.core.costs import Costs, DeviceCosts, HostCosts, LinearCost
 from motet.engine.core.runner import Runner
 from motet.engine.core.scheduler import ScheduledBatch, Scheduler
 from motet.engine.core.stream import FrameSpec, Stream
@@ -40,7 +40,9 @@ def _time_scheduling(runner: Runner, spec: FrameSpec, count: int) -> tuple[float
     """Give the seconds to admit `count` listeners, and to schedule and pack a step for them."""
     free = LinearCost(1e-9, 1e-12)
     pool = PagePool(count * (_REPEATS + 2), runner.pages.page_size)
-    scheduler = Scheduler(pool, count, count, Costs(free, free))
+    scheduler = Scheduler(
+        [pool], count, count, DeviceCosts([Costs(free, free)], [spec.frame_seconds])
+    )
     prompt = Prompt(np.zeros((1, runner.model.columns), np.int32))
     job = Job(prompt, Sampling(SamplingParams(), SamplingParams()), _REPEATS + 2, starts_at=1.0)
     start = time.perf_counter()

@@ -6,21 +6,32 @@ and the device would be overbooked when they came back.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
-from motet.engine.core.costs import Costs
+from motet.engine.core.costs import DeviceCosts
 from motet.engine.core.policy import Policy
 from motet.engine.core.stream import GENERATING, Status, Stream
+
+
+class Demand(NamedTuple):
+    """What some listeners need from one checkpoint."""
+
+    speed: float
+    """The seconds of audio that they use up in a second."""
+    extra_rows: float
+    """The rows that the prompts and opening steps of later segments add to each round."""
+    listeners: int = 1
 
 
 @dataclass(eq=False, slots=True)
 class Listener:
     utterance: int | None
-    speed: float
-    """The seconds of audio that they use up in a second."""
-    extra_rows: float
-    """The rows that the prompts and opening steps of later segments add to each round."""
+    demand: Demand
+    checkpoints: tuple[int, ...]
+    """Those that speak to them. A dialogue can stay with any one, so each counts them in full."""
     expects_more: bool
     """Whether another job may come for them."""
     streams: list[Stream] = field(default_factory=list)
@@ -54,14 +65,15 @@ class Listener:
 
 
 class Listeners:
-    def __init__(self, costs: Costs, policy: Policy) -> None:
+    def __init__(self, costs: DeviceCosts, policy: Policy) -> None:
         self._costs = costs
         self._policy = policy
         self._by_stream: dict[Stream, Listener] = {}
         self._by_utterance: dict[int | None, Listener] = {}
         """Only those who have, or may have, more than one job."""
         self._count = 0
-        self._speed = self._extra_rows = 0.0  # the sums over all listeners
+        self._demands: dict[int, Demand] = {}
+        """The sum over the listeners of each checkpoint that has any."""
 
     def __len__(self) -> int:
         return self._count
@@ -75,19 +87,17 @@ class Listeners:
 
     def has_time_for(self, stream: Stream) -> bool:
         """Whether the device can keep this stream's listener fed, beside all the others."""
-        costs, frame_seconds = self._costs, stream.spec.frame_seconds
         if not self._count or self.knows(stream):
             return True
-        if costs.round(1) >= frame_seconds:
-            return True  # a machine that cannot feed even one listener has nobody to protect
-        speed = self._speed + stream.job.speed
-        needed = costs.round(speed, self._extra_rows + self._extra_rows_of(stream))
-        return needed <= self._policy.listener_share * frame_seconds
+        demands = self._demands_with(self._listener_of(stream), 1)
+        if self._share(demands) <= self._policy.listener_share:
+            return True
+        # A machine that cannot feed even one of these listeners has nobody to protect.
+        return all(map(self._costs.is_too_slow, self._demands))
 
-    def unpromised_share(self, frame_seconds: float) -> float:
+    def unpromised_share(self) -> float:
         """Give the share of real time that could still be promised."""
-        promised = self._costs.round(self._speed, self._extra_rows) / frame_seconds
-        return self._policy.listener_share - promised if self._count else 1.0
+        return self._policy.listener_share - self._share(self._demands) if self._count else 1.0
 
     def add(self, stream: Stream) -> None:
         """Count a stream's listener as admitted, unless they are already."""
@@ -95,10 +105,9 @@ class Listeners:
         expects_more = job.utterance is not None and not job.last
         listener = self._by_utterance.get(job.utterance)
         if listener is None:
-            listener = Listener(job.utterance, job.speed, self._extra_rows_of(stream), expects_more)
+            listener = self._listener_of(stream)
             self._count += 1
-            self._speed += listener.speed
-            self._extra_rows += listener.extra_rows
+            self._demands = self._demands_with(listener, 1)
             if expects_more:
                 self._by_utterance[job.utterance] = listener
         listener.expects_more &= expects_more
@@ -161,6 +170,29 @@ class Listeners:
         opening = stream.spec.opening_seconds
         return not stream.job.last and opening > max(buffer, self._policy.long_opening_seconds)
 
+    def _listener_of(self, stream: Stream) -> Listener:
+        job = stream.job
+        demand = Demand(job.speed, self._extra_rows_of(stream))
+        checkpoints = (job.checkpoint, *job.other_checkpoints)
+        return Listener(job.utterance, demand, checkpoints, job.utterance is not None)
+
+    def _demands_with(self, listener: Listener, sign: int) -> dict[int, Demand]:
+        """Give the sums with this listener added to them, or for a `sign` of -1 taken away."""
+        demands, own = dict(self._demands), listener.demand
+        for checkpoint in listener.checkpoints:
+            speed, rows, count = demands.pop(checkpoint, (0.0, 0.0, 0))
+            if count := count + sign:
+                speed, rows = speed + sign * own.speed, rows + sign * own.extra_rows
+                demands[checkpoint] = Demand(speed, rows, count)
+        return demands
+
+    def _share(self, demands: Mapping[int, Demand]) -> float:
+        """Add up the shares of real time. Each checkpoint in use pays its own fixed costs."""
+        costs, share = self._costs, 0.0
+        for checkpoint, (speed, extra_rows, _) in demands.items():
+            share += costs.of[checkpoint].round(speed, extra_rows) / costs.frame_seconds[checkpoint]
+        return share
+
     def _extra_rows_of(self, stream: Stream) -> float:
         """A first segment's prompt is paid for before playback starts, but later ones during it."""
         if stream.job.last:
@@ -173,5 +205,4 @@ class Listeners:
         if self._by_utterance.get(listener.utterance) is listener:
             del self._by_utterance[listener.utterance]
         self._count -= 1
-        self._speed -= listener.speed
-        self._extra_rows -= listener.extra_rows
+        self._demands = self._demands_with(listener, -1)

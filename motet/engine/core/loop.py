@@ -43,6 +43,7 @@ class EngineLoop:
         self._batcher = batcher
         self._clips = clips
         self._reported_at = 0.0
+        self._steps_wake = batcher.checkpoints[0].runner.executor.wakes_when_done  # all are alike
 
     def turn(self, timeout: float) -> float:
         """Do all that is due, and return how long the next turn may wait for a command."""
@@ -84,14 +85,13 @@ class EngineLoop:
 
     def _clip_share(self) -> float:
         """Give the share of the device that clips may take without starving a listener."""
-        scheduler, spec = self._batcher.scheduler, self._batcher.vocoder.spec
-        left = scheduler.listeners.unpromised_share(spec.frame_seconds)
-        return max(left, scheduler.policy.least_clip_share)
+        scheduler = self._batcher.scheduler
+        return max(scheduler.listeners.unpromised_share(), scheduler.policy.least_clip_share)
 
     def _must_poll(self) -> bool:
         """Whether work is in flight whose end will not wake the loop."""
         batcher, clips = self._batcher, self._clips
-        if batcher.busy and not batcher.runner.executor.wakes_when_done:
+        if batcher.busy and not self._steps_wake:
             return True
         return clips is not None and clips.busy and not clips.runner.wakes_when_done
 

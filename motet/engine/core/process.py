@@ -1,4 +1,4 @@
-"""The engine's process: it loads a checkpoint onto the device, and then runs the loop."""
+"""The engine's process: it loads the checkpoints onto the device, and then runs the loop."""
 
 import gc
 import logging
@@ -16,6 +16,7 @@ from motet.engine.core.startup import start_engine
 from motet.engine.messages import Fatal, Loading, Logged
 from motet.engine.settings import Settings
 from motet.errors import StartupError
+from motet.models.source import names_of
 
 
 def main(parent: socket.socket, settings: Settings) -> None:
@@ -30,13 +31,13 @@ def main(parent: socket.socket, settings: Settings) -> None:
         _fail(link, str(error))
     link.send([_describe(backend.device)])
     while not (messages := link.receive(None)):
-        pass  # the parent is finding or downloading the checkpoint
-    (source,) = messages
+        pass  # the parent is finding or downloading the checkpoints
+    (sources,) = messages
     with torch.inference_mode():
         try:
-            built = start_engine(settings, source, link.wake, backend)
+            built = start_engine(settings, sources, link.wake, backend)
         except (StartupError, MemoryError, RuntimeError) as error:
-            _fail(link, _explain(error, source.name))
+            _fail(link, _explain(error, names_of(sources)))
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
         link.places = settings.places(built.ready.max_streams)

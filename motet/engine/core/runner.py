@@ -10,6 +10,7 @@ from torch import Tensor
 from motet.engine.core.costs import LinearCost
 from motet.engine.core.executors import EagerExecutor, Inline, Pending, buckets, graph_executor
 from motet.engine.core.scheduler import ScheduledBatch
+from motet.engine.core.stream import Stream
 from motet.errors import StartupError
 from motet.kv_cache.pages import Pages
 from motet.kv_cache.pool import SPARE_PAGE
@@ -52,6 +53,11 @@ def _as_bytes(matrix: Ids) -> list[bytes]:
 
 
 class Runner:
+    """Runs one checkpoint's steps, in order with those of the runner that it is `beside`.
+
+    The scheduler needs that order, since it gives a page away while a step may still write to it.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -60,8 +66,9 @@ class Runner:
         max_rows: int,
         graphs: bool,
         wake: Callable[[], None],
+        beside: "Runner | None" = None,
     ) -> None:
-        device = pages.table.device
+        device, earlier = pages.table.device, beside.executor if beside else None
         self.model = model
         self.pages = pages
         self.slots = Slots(model.fields, slots, device)
@@ -69,7 +76,7 @@ class Runner:
         self.seconds: dict[StepShape, float] = {}
         """How long each prepared shape takes when it has the device to itself."""
         self.executor: EagerExecutor[StepShape] = (
-            graph_executor(self._step, device, priority=0, wake=wake)
+            graph_executor(self._step, device, priority=0, wake=wake, beside=earlier)
             if graphs
             else EagerExecutor(self._step, device, Inline(), wake)
         )
@@ -95,15 +102,16 @@ class Runner:
         steps = [(rows, self.seconds[shape]) for rows, shape in zip(sizes, fastest, strict=True)]
         return LinearCost.through(self.seconds[one], self.seconds[full], many), steps
 
-    def prepare(self, batch: ScheduledBatch) -> None:
-        """Write the slot's record of each stream that joins, and shared pages into its table."""
-        for stream in batch.joined:
-            record = self.slots.blank()
-            self.model.admit(record, stream.job.prompt, stream.job.sampling)
-            self.executor.do(partial(self.slots.write, stream.slot, record))
-        for stream, count in batch.shared:
-            pages = np.array(stream.pages[:count], np.int32)  # none, if it was preempted since
-            self.executor.do(partial(upload, self.pages.table[stream.slot, : len(pages)], pages))
+    def join(self, stream: Stream) -> None:
+        """Write the record of a stream that has got a slot."""
+        record = self.slots.blank()
+        self.model.admit(record, stream.job.prompt, stream.job.sampling)
+        self.executor.do(partial(self.slots.write, stream.slot, record))
+
+    def share_pages(self, stream: Stream, count: int) -> None:
+        """Write the pages that a stream got from the prefix cache into its table."""
+        pages = np.array(stream.pages[:count], np.int32)  # none, if it was preempted since
+        self.executor.do(partial(upload, self.pages.table[stream.slot, : len(pages)], pages))
 
     def launch(self, batch: ScheduledBatch) -> tuple[Pending, float]:
         """Start the step. Return its pending output, and the least seconds that it will take."""

@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import TypeAlias
 
 from motet.engine.core.admission import Admission
-from motet.engine.core.costs import Costs
+from motet.engine.core.costs import Costs, DeviceCosts
 from motet.engine.core.listeners import Listeners
 from motet.engine.core.policy import Policy
 from motet.engine.core.stream import Status, Stream
@@ -32,6 +33,8 @@ class ScheduledBatch:
     joined: list[Stream] = field(default_factory=list)
     """The streams that were admitted for this step."""
     rows: int = 0
+    checkpoint: int = 0
+    """Whose step it is. The streams in `joined` and `shared` may be those of any checkpoint."""
     express: bool = False
     """Whether it is kept short for a newcomer."""
     opens: bool = False
@@ -39,10 +42,21 @@ class ScheduledBatch:
 
 
 class Scheduler:
+    """All checkpoints share its slots, queues and ranking, and a step belongs to one of them.
+
+    `pools` has an entry for each checkpoint. Those of one shape have the same pool.
+    """
+
     def __init__(
-        self, pool: PagePool, slots: int, max_rows: int, costs: Costs, policy: Policy | None = None
+        self,
+        pools: Sequence[PagePool],
+        slots: int,
+        max_rows: int,
+        costs: DeviceCosts,
+        policy: Policy | None = None,
     ) -> None:
-        self.pool = pool
+        self.pools = list(pools)
+        self.page_size = pools[0].page_size
         self.max_rows = max_rows
         self.costs = costs
         self.policy = policy or Policy()
@@ -58,9 +72,12 @@ class Scheduler:
 
     def add(self, stream: Stream) -> None:
         prompt = stream.job.prompt
-        salt = b"" if prompt.vector is None else prompt.vector.tobytes()
+        # The same ids give other keys and values in another checkpoint, or with another speaker.
+        salt = stream.job.checkpoint.to_bytes(4)
+        if prompt.vector is not None:
+            salt += prompt.vector.tobytes()
         # The last row is never shared, because the first frame is sampled from its output.
-        stream.keys = page_keys(prompt.rows[:-1], salt, self.pool.page_size)
+        stream.keys = page_keys(prompt.rows[:-1], salt, self.page_size)
         self.admission.add(stream)
 
     def drain(self, stream: Stream) -> None:
@@ -75,6 +92,7 @@ class Scheduler:
         self.listeners.remove(stream, now)
         if stream.status is not Status.WAITING:
             self.running.remove(stream)
+            self.costs.count_streams(stream.job.checkpoint, -1)
         stream.status = Status.ENDED
 
     def schedule(self, now: float) -> ScheduledBatch:
@@ -90,7 +108,12 @@ class Scheduler:
         ranking, slack = self._rank_listeners(listeners, now)
         if files:
             self._insert_files(ranking, files, now)
-        self._fill(batch, ranking, self._row_budget(ranking, slack, now), now)
+        for checkpoint, own in self._by_checkpoint(ranking).items():
+            batch.checkpoint = checkpoint
+            budget = self._row_budget(own, self.costs.of[checkpoint], slack, now)
+            self._fill(batch, own, ranking, budget, now)
+            if batch.rows:
+                break  # otherwise its streams wait for pages, which another's step may set free
         if files:
             self._count_file_share(batch)
         return batch
@@ -109,6 +132,7 @@ class Scheduler:
             if self.running:
                 stream.alone = self.running[0].alone = False  # any others are marked already
             self.running.append(stream)
+            self.costs.count_streams(stream.job.checkpoint, 1)
             if stream.job.paced and stream.starts_at is None:
                 stream.express = self._affords_express(stream, now)
 
@@ -121,8 +145,9 @@ class Scheduler:
             files = [s for s in self.running if not s.job.paced] if self._is_short(stream) else []
             return self._find_pages(stream, files, batch)
         # A file that took the last pages would soon be preempted, and its work done twice.
-        left = self.pool.available - self._missing_pages(stream)
-        if self.admission.file_slots and left < self.policy.free_page_share * self.pool.pages:
+        pool = self._pool(stream)
+        left = pool.available - self._missing_pages(stream)
+        if self.admission.file_slots and left < self.policy.free_page_share * pool.pages:
             return False
         return self._find_pages(stream, [], batch)
 
@@ -134,7 +159,7 @@ class Scheduler:
         """
         share, burst = self.policy.express_share, self.policy.express_burst_seconds
         owed = max(0, self._express_paid_at - now) * share
-        cost = stream.spec.opening_steps * self.costs.step(1)
+        cost = stream.spec.opening_steps * self.costs.of[stream.job.checkpoint].step(1)
         self._express_paid_at = now + min(owed + cost, 2 * burst) / share
         return owed < burst
 
@@ -147,7 +172,7 @@ class Scheduler:
         """
         urgent_at = now + self.policy.urgent_seconds
         ahead_of_newcomers = math.nextafter(urgent_at, now)
-        round_seconds = self.costs.round(len(self.running))
+        round_seconds = self.costs.round()
         ranking, slack = [], math.inf
         for stream in listeners:
             due = stream.deadline(stream.frames)
@@ -173,7 +198,7 @@ class Scheduler:
         if stream.frames <= stream.quiet_frames:
             steps, rows = steps - stream.launched, stream.positions - stream.filled
         step_seconds = max(round_seconds, stream.pace * self.policy.step_share)
-        return steps * step_seconds + self.costs.step(rows)
+        return steps * step_seconds + self.costs.of[stream.job.checkpoint].step(rows)
 
     def _insert_files(self, ranking: Ranking, files: list[Stream], now: float) -> None:
         """Put files ahead of only the relaxed listeners, unless they are owed their minimum share.
@@ -191,22 +216,33 @@ class Scheduler:
             place = bisect_left(ranking, due, key=_due)
             ranking[place:place] = [(due, stream) for stream in part]
 
-    def _row_budget(self, ranking: Ranking, slack: float, now: float) -> int:
+    def _by_checkpoint(self, ranking: Ranking) -> dict[int, Ranking]:
+        """Split the ranking. The checkpoint of the stream that is due first comes first."""
+        if not self.costs.is_shared:
+            return {ranking[0][1].job.checkpoint: ranking} if ranking else {}
+        rankings: dict[int, Ranking] = {}
+        for entry in ranking:
+            rankings.setdefault(entry[1].job.checkpoint, []).append(entry)
+        return rankings
+
+    def _row_budget(self, ranking: Ranking, costs: Costs, slack: float, now: float) -> int:
         """Choose the step's size: it must end well before the nearest deadline."""
         policy, most = self.policy, self.max_rows
         if slack < math.inf:
-            most = min(most, self.costs.step.within(slack * policy.step_share))
+            most = min(most, costs.step.within(slack * policy.step_share))
         wanted = [stream.positions - stream.filled for _, stream in ranking]
         urgent = sum(wanted[: bisect_right(ranking, now + policy.urgent_seconds, key=_due)])
         # Rows that would only just spill into a slower graph wait, unless they are urgent.
-        best = self.costs.best_rows(min(sum(wanted), most))
+        best = costs.best_rows(min(sum(wanted), most))
         return min(max(best, urgent), most)
 
-    def _fill(self, batch: ScheduledBatch, ranking: Ranking, budget: int, now: float) -> None:
-        """Give rows to the streams in order, until the budget is spent."""
-        urgent_at, page_size = now + self.policy.urgent_seconds, self.pool.page_size
+    def _fill(
+        self, batch: ScheduledBatch, ranking: Ranking, everyone: Ranking, budget: int, now: float
+    ) -> None:
+        """Give rows to one checkpoint's streams in order, until the budget is spent."""
+        urgent_at, page_size = now + self.policy.urgent_seconds, self.page_size
         express = batch.express = any(s.express and due <= urgent_at for due, s in ranking)
-        for place, (due, stream) in enumerate(ranking):
+        for due, stream in ranking:
             if express and batch.rows and due > urgent_at:
                 break  # whoever can wait sits out, so that the newcomer's step is short
             rows = budget - batch.rows
@@ -216,7 +252,8 @@ class Scheduler:
                 rows = 1  # a step that is a row too large is better than a gap in someone's audio
             positions = stream.positions
             if positions > len(stream.pages) * page_size:
-                victims = self._victims(ranking, place, now) if self._is_short(stream) else []
+                is_short = self._is_short(stream)
+                victims = self._victims(everyone, due, stream, now) if is_short else []
                 if not self._find_pages(stream, victims, batch):
                     continue
             end = min(positions, stream.filled + rows)
@@ -230,9 +267,9 @@ class Scheduler:
     def _prefill(self, stream: Stream, end: int, batch: ScheduledBatch) -> None:
         batch.prefill.append((stream, stream.filled, end))
         # Steps run in order, so a page can be shared as soon as the step that fills it is chosen.
-        size = self.pool.page_size
+        pool, size = self._pool(stream), self.page_size
         for page in range(stream.filled // size, min(end // size, len(stream.keys))):
-            self.pool.publish(stream.keys[page], stream.pages[page])
+            pool.publish(stream.keys[page], stream.pages[page])
 
     def _decode(self, stream: Stream, batch: ScheduledBatch) -> None:
         batch.decode.append((stream, stream.launched))
@@ -249,15 +286,18 @@ class Scheduler:
 
     # Pages and preemption
 
+    def _pool(self, stream: Stream) -> PagePool:
+        return self.pools[stream.job.checkpoint]
+
     def _missing_pages(self, stream: Stream) -> int:
-        return -(-stream.positions // self.pool.page_size) - len(stream.pages)
+        return -(-stream.positions // self.page_size) - len(stream.pages)
 
     def _is_short(self, stream: Stream) -> bool:
-        return self._missing_pages(stream) > self.pool.available
+        return self._missing_pages(stream) > self._pool(stream).available
 
-    def _victims(self, ranking: Ranking, place: int, now: float) -> list[Stream]:
-        """List the streams that the one at `place` may preempt. The last is the best choice."""
-        (due, stream), later = ranking[place], ranking[place + 1 :]
+    def _victims(self, ranking: Ranking, due: float, stream: Stream, now: float) -> list[Stream]:
+        """List the streams that this one may preempt. The last is the best choice."""
+        later = ranking[ranking.index((due, stream)) + 1 :]
         preempted = stream.status is Status.PREEMPTED
         if not stream.job.paced:
             return [] if preempted else [other for _, other in later if not other.job.paced]
@@ -267,18 +307,18 @@ class Scheduler:
 
     def _find_pages(self, stream: Stream, victims: list[Stream], batch: ScheduledBatch) -> bool:
         """Give a stream the pages that it needs for its next frame, and say whether that worked."""
-        fresh = not stream.pages
+        pool, fresh = self._pool(stream), not stream.pages
         if fresh:
-            stream.pages = self.pool.share(stream.keys)
+            stream.pages = pool.share(stream.keys)
         shared = len(stream.pages)
         if self._is_short(stream) and not self._make_room(stream, victims, batch):
             if fresh:
-                self.pool.release(stream.pages)
+                pool.release(stream.pages)
                 stream.pages = []
             return False
-        stream.pages += [self.pool.allocate() for _ in range(self._missing_pages(stream))]
+        stream.pages += [pool.allocate() for _ in range(self._missing_pages(stream))]
         if fresh and shared:
-            stream.filled = shared * self.pool.page_size
+            stream.filled = shared * self.page_size
             self.cached_positions += stream.filled
             batch.shared.append((stream, shared))
         if fresh and stream.status is Status.PREEMPTED:
@@ -292,7 +332,7 @@ class Scheduler:
         in_batch = {other for other, _ in batch.decode}
         victims = victims + [s for s in self.running if s.stalled and s not in in_batch]
         while victims and self._is_short(stream):
-            if (victim := victims.pop()).pages:
+            if (victim := victims.pop()).pages and self._pool(victim) is self._pool(stream):
                 self._preempt(victim)
         return not self._is_short(stream)
 
@@ -304,6 +344,6 @@ class Scheduler:
         self.preemptions += 1
 
     def _free_pages(self, stream: Stream) -> None:
-        self.pool.release(stream.pages)
+        self._pool(stream).release(stream.pages)
         stream.pages, stream.filled = [], 0
         self._preempted.discard(stream)

@@ -31,9 +31,9 @@ class Needs:
     stream_workspace: float
     """What each stream adds to those."""
     state: int
-    """The codec state of one stream, or of one primed voice."""
+    """The codec state of one stream, or of one primed voice, in all the codecs."""
     position: int
-    """One position in the KV cache."""
+    """One position in every page pool."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,7 @@ def remedies(settings: Settings) -> str:
         "lower --kv-cache-tokens": settings.kv_cache_tokens,
         "raise --gpu-memory": settings.gpu_memory,
         "leave out --offload never": settings.offload == "never",
+        "serve fewer checkpoints": settings.more_models,
         "close other programs that use the GPU": True,
     }
     steps = ", ".join(step for step, applies in helps.items() if applies)

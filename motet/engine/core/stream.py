@@ -79,6 +79,8 @@ class Stream:
     spec: FrameSpec
     arrived: float
     max_steps: int
+    codec: int = 0
+    """Streams with the same number can be in one codec call, even from different checkpoints."""
     status: Status = Status.WAITING
 
     # Its place on the device

@@ -9,6 +9,7 @@ from motet.errors import RequestError, invalid
 from motet.models.prompt import Capabilities
 from motet.server.dialects import Fields, Translation, renaming
 from motet.server.sockets.contexts import MAX_ID_LENGTH
+from motet.speech.service import SpeechService
 
 _ENCODINGS: dict[str, Encoding] = {
     "pcm_s16le": "s16",
@@ -19,6 +20,7 @@ _ENCODINGS: dict[str, Encoding] = {
 _SPEEDS = {"slow": 0.8, "normal": 1.0, "fast": 1.25}
 _SILENT_TAGS = frozenset({"emotion", "speed", "volume", "laughter"})
 _NAMES = {
+    "model": "model_id",
     "input": "transcript",
     "speed": "generation_config.speed",
     "volume": "generation_config.volume",
@@ -91,12 +93,14 @@ class Generation(Input):
     def _take_bare_id(cls, voice: object) -> object:
         return {"id": voice} if isinstance(voice, str) else voice
 
-    def translate(self, capabilities: Capabilities, in_messages: bool) -> Translation:
+    async def translate(self, service: SpeechService, in_messages: bool) -> Translation:
         """Only a reply that comes `in_messages` can carry word times. Its audio must be raw."""
         self._check(in_messages)
         config = self.generation_config or GenerationConfig()
         ignored = [*self.unknown, *self.voice.unknown, *config.unknown]
-        style = config.style(capabilities)
+        model = self.model_id if isinstance(self.model_id, str) else None
+        choice = {"model": model, **(self.motet or {}), "voice": self.voice.id}
+        style = config.style(await service.capabilities_for(choice))
         if config.speed is None and self.speed:
             style["speed"] = _SPEEDS[self.speed]
         if config.emotion and not style["instructions"]:
@@ -106,8 +110,7 @@ class Generation(Input):
         fields = {
             "language": self.language,
             **style,
-            **(self.motet or {}),
-            "voice": self.voice.id,
+            **choice,
             "word_timestamps": bool(self.add_timestamps and in_messages),
         }
         return Translation(fields, self.output_format.spec(), ignored, _NAMES, _SILENT_TAGS)

@@ -66,9 +66,10 @@ class CartesiaSession(ContextSession):
         Only a turn's first message sets its voice and format. The SDK's last one may name a stock
         voice and its own default format.
         """
-        context, capabilities = self.find(id), self.server.speech.capabilities
+        context = self.find(id)
         has_text = bool(given.transcript and given.transcript.strip())
         if context and not context.ended:
+            capabilities = context.speech.resolved.capabilities
             style = given.generation_config.style(capabilities) if given.generation_config else {}
             if has_text and not context.speech.has_style(style):
                 self.check_room()
@@ -76,7 +77,8 @@ class CartesiaSession(ContextSession):
             return context
         if context and not has_text:
             return None  # the turn has been ended twice
-        speech = await self.settle(validate(Generation, message).translate(capabilities, True))
+        translation = await validate(Generation, message).translate(self.server.speech, True)
+        speech = await self.settle(translation)
         return self.begin_turn(id, speech, Messages(id))
 
     def _cancel(self, id: str) -> bool:

@@ -37,7 +37,7 @@ async def _speak(
     request: Request, asked: Generation, request_metrics: RequestMetrics, in_messages: bool
 ) -> Output:
     speech = server_of(request).speech
-    translation = asked.translate(speech.capabilities, in_messages)
+    translation = await asked.translate(speech, in_messages)
     return await speak_whole(speech, asked.transcript, translation, request_metrics)
 
 

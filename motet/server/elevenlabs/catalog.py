@@ -1,4 +1,4 @@
-"""The voices and the model as ElevenLabs' clients see them."""
+"""The voices and the models as ElevenLabs' clients see them."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from fastapi.routing import APIRoute
 from starlette.routing import Match
 from starlette.types import Scope
 
+from motet.engine.client import Checkpoint
 from motet.server.state import server_of, voices_of
 from motet.text.languages import code_of
 from motet.voices.voice import Voice
@@ -36,12 +37,16 @@ async def get_voice(id: str, request: Request) -> dict[str, Any]:
 async def list_models(request: Request) -> list[dict[str, Any]]:
     server = server_of(request)
     server.check_open()
+    return [_describe_model(checkpoint) for checkpoint in server.engine.checkpoints]
+
+
+def _describe_model(checkpoint: Checkpoint) -> dict[str, Any]:
     languages = [
         {"language_id": code_of(name), "name": name.title()}
-        for name in sorted(server.speech.capabilities.languages)
+        for name in sorted(checkpoint.capabilities.languages)
     ]
-    name = server.engine.name
-    return [{"model_id": name, "name": name, "can_do_text_to_speech": True, "languages": languages}]
+    name = checkpoint.name
+    return {"model_id": name, "name": name, "can_do_text_to_speech": True, "languages": languages}
 
 
 class _OwnClientsOnly(APIRoute):

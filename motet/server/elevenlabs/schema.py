@@ -22,6 +22,7 @@ _FORMATS: dict[str, Format] = {
 }
 _OUTPUT_FORMAT = re.compile(rf"({'|'.join(_FORMATS)})_([0-9]{{4,5}})(?:_([0-9]{{1,3}}))?")
 _NAMES = {
+    "model": "model_id",
     "input": "text",
     "language": "language_code",
     "speed": "voice_settings.speed",
@@ -71,6 +72,7 @@ class Body(Fields):
     def translate(self, voice: str, query: Query, timed: bool) -> Translation:
         settings = self.voice_settings or _VoiceSettings()
         fields = {
+            "model": self.model_id if isinstance(self.model_id, str) else query.model_id,
             "language": self.language_code or query.language_code,
             "seed": query.seed if self.seed is None else self.seed,
             "speed": settings.speed,

@@ -64,7 +64,7 @@ class MultiStreamSession(ContextSession):
         try:
             self._query = validate(Query, dict(self._websocket.query_params))
             translation = Body().translate(self._voice, self._query, timed=True)
-            await translation.resolve(speech.resolve, speech.capabilities)
+            await translation.resolve(speech.resolve, speech)
         except RequestError as error:
             self.track().fail(error)
             raise

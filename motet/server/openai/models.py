@@ -1,4 +1,4 @@
-"""The one model that a server holds, and what it can do."""
+"""The checkpoints that a server holds, and what each can do."""
 
 import time
 from typing import Literal
@@ -6,8 +6,10 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict
 
+from motet.engine.client import Checkpoint
 from motet.server.errors import documented
 from motet.server.state import server_of
+from motet.speech.routing import Router
 
 router = APIRouter(tags=["Models"], responses=documented(403, 503))
 
@@ -61,37 +63,43 @@ class ModelNames(BaseModel):
 
 @router.get("/v1/models", responses=documented(401))
 async def list_models(request: Request) -> Models:
-    """The loaded model."""
-    return Models(data=[await _describe(request)])
+    """The loaded checkpoints, in the order in which a voice chooses between them."""
+    loaded = _loaded(request)
+    return Models(data=[await _describe(loaded, each) for each in loaded.checkpoints])
 
 
-@router.get("/v1/models/{id:path}", responses=documented(401))
+@router.get("/v1/models/{id:path}", responses=documented(400, 401))
 async def get_model(id: str, request: Request) -> Model:
-    """The loaded model, whatever the id: stock clients ask for OpenAI's names."""
-    return await _describe(request)
+    """This checkpoint. Stock clients ask for OpenAI's names, which give the first one."""
+    loaded = _loaded(request)
+    return await _describe(loaded, loaded.named(id)[0])
 
 
 @router.get("/v1/audio/models")
 async def list_model_names(request: Request) -> ModelNames:
     """The list that Open WebUI reads. It needs no key."""
-    name = (await _describe(request)).id
-    return ModelNames(models=[ModelName(id=name, name=name)])
+    names = [checkpoint.name for checkpoint in _loaded(request).checkpoints]
+    return ModelNames(models=[ModelName(id=name, name=name) for name in names])
 
 
-async def _describe(request: Request) -> Model:
+def _loaded(request: Request) -> Router:
     server = server_of(request)
     server.check_open()
-    capabilities = server.speech.capabilities
+    return server.speech.router
+
+
+async def _describe(loaded: Router, checkpoint: Checkpoint) -> Model:
+    capabilities = checkpoint.capabilities
     params = capabilities.sampling.main
     return Model(
-        id=server.engine.name,
+        id=checkpoint.name,
         family=capabilities.family,
         task_type=capabilities.task_type,
         sample_rate=capabilities.sample_rate,
         languages=sorted(capabilities.languages),
         supports=sorted(capabilities.supports),
         defaults=Defaults(
-            voice=await server.speech.voices.default(),
+            voice=await loaded.voices_of([checkpoint]).default(),
             temperature=params.temperature,
             top_k=params.top_k,
             top_p=params.top_p,

@@ -25,7 +25,7 @@ class RealtimeSession(Session[Response]):
 
     def __init__(self, websocket: WebSocket) -> None:
         super().__init__(websocket)
-        self._settings = schema.Settings()
+        self._settings = schema.Settings(model=websocket.query_params.get("model"))
         self._resolved: ResolvedRequest | None = None
         """The latest: while the options stay the same, so does the voice, and no clip is read."""
         self._resolved_options: Options | None = None
@@ -165,11 +165,14 @@ class RealtimeSession(Session[Response]):
         return bool(responses)
 
     def _post_session(self, type: str) -> None:
+        checkpoint = (
+            self._resolved.checkpoint if self._resolved else self.server.engine.checkpoints[0]
+        )
         session = {
             "id": self.id,
             "object": "realtime.session",
             "type": "realtime",
-            "model": self.server.engine.name,
+            "model": checkpoint.name,
             **self._settings.describe(),
         }
         self.channel.post(event(type, session=session))

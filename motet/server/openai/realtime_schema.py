@@ -133,6 +133,8 @@ class Settings:
     """None leaves it to the voice."""
     format: str = "audio/pcm"
     motet: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    """From the URL. `motet.model` goes before it."""
 
     def merged(self, changes: _Changes, root: str) -> Self:
         if changes.output_modalities is not None and "audio" not in changes.output_modalities:
@@ -159,6 +161,7 @@ class Settings:
         limit = self.max_output_tokens
         return Options.parse(
             {
+                "model": self.model,
                 "instructions": style[1].strip() if style else None,
                 **self.motet,
                 "voice": self.voice,

@@ -27,7 +27,7 @@ PATH = "/v1/audio/speech"
 _MEDIA_TYPES = [*(content_type(name, 0).partition(";")[0] for name in FORMATS), "text/event-stream"]
 _HEADERS = {
     "X-Request-Id": "The caller's, or a new one.",
-    "X-Model": "The loaded model.",
+    "X-Model": "The checkpoint that speaks; in a dialogue, that of the first turn.",
     "X-Voice": "The voice that was used, `inline` for a clip in the request, or `none`.",
     "X-Seed": "The seed that was used.",
     "X-Sample-Rate": "In Hz.",
@@ -80,7 +80,7 @@ async def create_speech(request: Request) -> Response:
         output = server.speech.output(utterance, "stream" if asked.is_streamed else "file")
         reply = EventStream if asked.stream_format == "sse" else ByteStream
         stack.pop_all()  # from here on, the reply ends the request
-        return reply(output, request_metrics, server.engine.name)
+        return reply(output, request_metrics, resolved.checkpoint.name)
 
 
 class ByteStream(AudioReply):

@@ -11,7 +11,7 @@ from motet.errors import RequestError, explain
 from motet.server.bodies import read_form
 from motet.server.errors import documented, error_response
 from motet.server.openai.ignored import ignored_fields_header
-from motet.server.state import voices_of
+from motet.server.state import server_of, voices_of
 from motet.voices.settings import SETTINGS, Pronunciations, VoiceSettings
 
 
@@ -28,11 +28,11 @@ class VoiceForm(VoiceSettings):
     audio_sample: bytes | None = Field(None, strict=True)
     """A file to clone: wav, flac, mp3, ogg, m4a or webm, 1 to 30 s and up to 10 MiB."""
     prompt: str | None = None
-    """On VoiceDesign: the voice's description."""
+    """The voice's description. If a checkpoint clones, it is spoken once and kept as a clip."""
     preset: str | None = None
     """The preset that this name becomes an alias of."""
     ref_text: str | None = None
-    """The clip's transcript."""
+    """The clip's transcript. With `prompt`, the text to speak for the clip."""
     speaker_description: str | None = None
     """A note, stored and shown."""
     consent: str | None = None
@@ -98,9 +98,12 @@ router = APIRouter(
 
 
 @router.get("")
-async def list_voices(request: Request) -> VoiceList:
-    """List the voices that the model can use, by id. Without the key, only presets are listed."""
-    voices = await voices_of(request).list(stored=request.state.trusted)
+async def list_voices(request: Request, model: str | None = None) -> VoiceList:
+    """List the voices by id, or those of one `model`. Without the key, only presets are listed."""
+    server = server_of(request)
+    server.check_open()
+    routes = server.speech.router
+    voices = await routes.voices_of(routes.named(model)).list(stored=request.state.trusted)
     return VoiceList(voices=[Voice.model_validate(voice.describe()) for voice in voices])
 
 

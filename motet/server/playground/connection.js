@@ -6,15 +6,15 @@ import { $, show } from "./page.js";
 const CHECK_MS = 3000;
 const PATIENCE_MS = 15_000;
 
-let onModel;
-let offered = null; // the model that the page is set up for, as JSON; null while not connected
+let onModels;
+let offered = null; // the models that the page is set up for, as JSON; null while not connected
 let askingForKey = false;
 let timer;
 let latest = 0; // answers to earlier checks are out of date
 
-/** Check the server now and regularly. `handler` gets the model after each (re)connection. */
+/** Check the server now and regularly. `handler` gets the models after each (re)connection. */
 export function watch(handler) {
-  onModel = handler;
+  onModels = handler;
   check();
 }
 
@@ -29,11 +29,12 @@ async function check() {
   const mine = ++latest;
   try {
     const response = await call("v1/models", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    const [{ created, ...model }] = (await response.json()).data; // replicas differ in `created`
+    const { data } = await response.json();
+    const models = data.map(({ created, ...model }) => model); // replicas differ in `created`
     if (mine !== latest) return;
-    showStatus(model.id, "ready");
-    if (offered !== JSON.stringify(model)) await onModel(model);
-    offered = JSON.stringify(model);
+    showStatus(models.length > 1 ? `${models.length} models` : models[0].id, "ready");
+    if (offered !== JSON.stringify(models)) await onModels(models);
+    offered = JSON.stringify(models);
   } catch (error) {
     if (mine !== latest) return;
     offered = null;

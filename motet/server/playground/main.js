@@ -2,6 +2,7 @@
 
 import { curl, key } from "./api.js";
 import { recheckAfter, watch } from "./connection.js";
+import { offerModels } from "./models.js";
 import { offerNewVoice } from "./new-voice.js";
 import { $, reporting, show } from "./page.js";
 import { seedOfTake, start, stop } from "./player.js";
@@ -70,4 +71,4 @@ document.onkeydown = (event) => {
 };
 
 refresh();
-watch(offer);
+watch((models) => offerModels(models, offer));

@@ -1,6 +1,7 @@
 // The dialog that makes a voice from a clip, a description or a preset.
 
 import { call } from "./api.js";
+import { chooseModelThatClones } from "./models.js";
 import { $, reporting, show } from "./page.js";
 import { listVoices } from "./voices.js";
 
@@ -36,7 +37,10 @@ async function save() {
   if (!voice) return;
   $("voice-dialog").close();
   show("problem", ""); // it may have asked for a voice
-  await reporting("voices-problem", () => listVoices(voice.id));
+  await reporting("voices-problem", async () => {
+    if (voice.type === "audio_sample") await chooseModelThatClones(); // a description can become one
+    await listVoices(voice.id);
+  });
 }
 
 /** Only the server knows whether a name is taken: the list lacks voices of other models. */

@@ -23,7 +23,10 @@ export async function offerVoices(offered) {
 
 /** Fetch the list again. It selects `choice`, else the voice that was chosen, else the default. */
 export async function listVoices(choice) {
-  const listed = (await (await call("v1/audio/voices")).json()).voices;
+  const asked = model;
+  const query = $("checkpoint").disabled ? "" : `?model=${encodeURIComponent(model.id)}`;
+  const listed = (await (await call(`v1/audio/voices${query}`)).json()).voices;
+  if (asked !== model) return; // another model has been chosen meanwhile
   const has = (name) => listed.some(({ id }) => id === name);
   const invents = !["Base", "CustomVoice"].includes(model.task_type); // it can speak with no voice
   if (invents && !has("default")) listed.unshift(INVENTED);

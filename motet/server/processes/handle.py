@@ -40,7 +40,7 @@ class WorkerHandle:
     ) -> None:
         self.pid = child.pid
         self.stage = Stage.STARTING
-        self.notice: str | None = None
+        self.notices: tuple[str, ...] = ()
         self.failure: str | None = None
         """Why the supervisor ended it: it could not read the checkpoint, or it was stuck."""
         self.has_engine = False
@@ -146,7 +146,7 @@ class WorkerHandle:
             case m.Listening():
                 self.stage = Stage.LISTENING
             case m.Prepared():
-                self.stage, self.notice = Stage.PREPARED, message.notice
+                self.stage, self.notices = Stage.PREPARED, message.notices
             case Fatal():
                 self.failure = message.message
                 self.kill()

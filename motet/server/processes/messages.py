@@ -1,5 +1,6 @@
 """Everything that crosses between the supervisor and a worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -17,9 +18,9 @@ class NewConnection:
 
 @dataclass(frozen=True, slots=True)
 class Prepare:
-    """The checkpoint has been found. The worker reads its tokenizer, and answers `Prepared`."""
+    """The checkpoints have been found. The worker reads their tokenizers, and says `Prepared`."""
 
-    source: Source
+    sources: Sequence[Source]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +93,8 @@ class Listening:
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    notice: str | None
-    """What the operator should be told about the checkpoint, such as its licence."""
+    notices: tuple[str, ...]
+    """What the operator should be told about the checkpoints, such as a licence."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ class WorkerPool:
         self._metrics = metrics
         self._workers: list[WorkerHandle] = []
         self._keepers: list[asyncio.Task[None]] = []
-        self._source: Source | None = None
+        self._sources: list[Source] = []
         self._draining = False
         self._failure: str | None = None
         self._counted_by_the_dead: Snapshot = []
@@ -60,10 +60,10 @@ class WorkerPool:
             self.size += 1
             self._keepers.append(asyncio.create_task(self._keep_one_worker()))
 
-    def prepare(self, source: Source) -> None:
+    def prepare(self, sources: list[Source]) -> None:
         """Tell every worker, and every later one, where the checkpoint is."""
-        self._source = source
-        self.broadcast(m.Prepare(source))
+        self._sources = sources
+        self.broadcast(m.Prepare(sources))
 
     async def wait_prepared(self) -> None:
         """Wait until all workers have read the checkpoint. Raises `StartupError`."""
@@ -137,8 +137,8 @@ class WorkerPool:
         child = await Child.start("motet.server.processes.worker", self._options, _ENVIRONMENT)
         worker = WorkerHandle(child, self._notify, self.on_orphan)
         self._workers.append(worker)
-        if self._source:
-            worker.send(m.Prepare(self._source))
+        if self._sources:
+            worker.send(m.Prepare(self._sources))
         if self.serving and self.size > 1:
             worker.yield_to_engine()
         if self._draining:

@@ -15,7 +15,7 @@ from motet.engine.host import EngineProcess
 from motet.engine.messages import Loading, Ready
 from motet.errors import MotetError, StartupError
 from motet.models import catalog
-from motet.models.source import Source
+from motet.models.source import Source, names_of
 from motet.server.limits import DRAIN_SECONDS
 from motet.server.listener import listen, url_of
 from motet.server.logs import configure_logging
@@ -94,43 +94,44 @@ class Supervisor:
 
     async def _serve(self) -> None:
         """Serve until the engine fails, and raise the cause."""
-        source, info = await self._start()
+        sources, info = await self._start()
         while True:
             await self._share_engine()
             await self._unload()
-            info = await self._reload_when_wanted(source, info)
+            info = await self._reload_when_wanted(sources, info)
 
-    async def _start(self) -> tuple[Source, Ready]:
+    async def _start(self) -> tuple[list[Source], Ready]:
         settings, url, began = self._options.engine, url_of(self._listener), time.monotonic()
-        logger.info("Loading %s. Listening on %s", settings.model, url)
+        logger.info("Loading %s. Listening on %s", ", ".join(settings.models), url)
         self._engine = engine = await EngineProcess.start(settings)
         engine.on_loading = self._start_all_workers
         self._pool.grow(self._options.workers or 1)  # one answers probes until the device is known
-        source = await engine.find(settings)
-        self._pool.prepare(source)
-        info = await self._load(engine, source)
+        sources = await engine.find(settings)
+        self._pool.prepare(sources)
+        info = await self._load(engine, sources)
         await self._pool.wait_prepared()
         self._connect_workers(engine, info)
-        for notice in {worker.notice for worker in self._pool if worker.notice}:
+        for notice in {notice for worker in self._pool for notice in worker.notices}:
             logger.warning("%s", notice)
         if info.real_time_factor > 1:
-            logger.warning("%s", catalog.too_slow(settings.model, info.real_time_factor))
+            slowest = settings.models[info.slowest]
+            logger.warning("%s", catalog.too_slow(slowest, info.real_time_factor))
         held = f", {info.memory_bytes / 1e9:.1f} GB of GPU tensors" if info.memory_bytes else ""
         workers = f", {self._pool.size} workers" if self._pool.size > 1 else ""
         logger.info(
-            f"Ready after {time.monotonic() - began:.1f} s: {source.name} on {info.device} in"
-            f" {info.dtype} with the {info.kernels} kernels, {info.max_streams} streams,"
+            f"Ready after {time.monotonic() - began:.1f} s: {names_of(sources)} on {info.device}"
+            f" in {info.dtype} with the {info.kernels} kernels, {info.max_streams} streams,"
             f" {info.kv_tokens:,} KV tokens{held}{workers}. Try it at {url}"
         )
-        return source, info
+        return sources, info
 
     def _start_all_workers(self, device: Loading) -> None:
         self._pool.grow(self._options.workers or default_workers(usable_cores(), device))
 
-    async def _load(self, engine: EngineProcess, source: Source) -> Ready:
+    async def _load(self, engine: EngineProcess, sources: list[Source]) -> Ready:
         engine.on_stats = self._metrics.count
-        info = await engine.load(source)
-        self._metrics.engine_started(source.name, info)
+        info = await engine.load(sources)
+        self._metrics.engine_started([source.name for source in sources], info)
         return info
 
     async def _share_engine(self) -> None:
@@ -168,7 +169,7 @@ class Supervisor:
         self._engine = None
         self._metrics.engine_stopped()
 
-    async def _reload_when_wanted(self, source: Source, info: Ready) -> Ready:
+    async def _reload_when_wanted(self, sources: list[Source], info: Ready) -> Ready:
         """A failed load fails only those who wait for it: another program may have the memory."""
         pool = self._pool
         while True:
@@ -182,7 +183,7 @@ class Supervisor:
                 continue
             began = time.monotonic()
             try:
-                info = await self._reload(source)
+                info = await self._reload(sources)
             except StartupError as error:
                 logger.error("The model could not be loaded again. %s", error)
                 await self._close_engine()
@@ -193,11 +194,11 @@ class Supervisor:
                 logger.info("Loaded the model again in %.1f s.", time.monotonic() - began)
                 return info
 
-    async def _reload(self, source: Source) -> Ready:
+    async def _reload(self, sources: list[Source]) -> Ready:
         try:
             async with asyncio.timeout(RELOAD_SECONDS):
                 self._engine = await EngineProcess.start(self._options.engine)
-                return await self._load(self._engine, source)
+                return await self._load(self._engine, sources)
         except TimeoutError:
             raise StartupError(f"It had not loaded after {RELOAD_SECONDS:.0f} s.") from None
         except OSError as error:

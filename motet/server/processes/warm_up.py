@@ -46,11 +46,14 @@ async def warm_routes(
 
 async def warm_speech(service: SpeechService) -> None:
     """Take a text as far as its prompt, and some audio through every encoder."""
-    with contextlib.suppress(RequestError):  # some checkpoints have no default voice
-        resolved = await service.resolve(SpeechRequest.parse({"input": _TEXT}), for_preview=True)
-        await preview(resolved, _TEXT)
-        service.engine.prompter.prompt(replace(resolved.script, text=_TEXT))
-    rate = service.capabilities.sample_rate
+    for checkpoint in service.engine.checkpoints:
+        asked = SpeechRequest.parse({"input": _TEXT, "model": checkpoint.name})
+        checkpoint.prompter.count_tokens(_TEXT)
+        with contextlib.suppress(RequestError):  # some checkpoints have no default voice
+            resolved = await service.resolve(asked, for_preview=True)
+            await preview(resolved, _TEXT)
+            checkpoint.prompter.prompt(replace(resolved.script, text=_TEXT))
+    rate = service.engine.checkpoints[0].capabilities.sample_rate
     with contextlib.suppress(ModuleNotFoundError):  # PCM and WAV are served without PyAV
         for format in FORMATS:
             encoder = Encoder(AudioSpec(format, default_rate(format)), rate)

@@ -6,7 +6,7 @@ import math
 import socket
 import traceback
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 import uvloop
@@ -63,7 +63,7 @@ class Worker:
             case m.NewConnection():
                 self._start(self._adopt(self._supervisor.take_socket()))
             case m.Prepare():
-                self._start(self._prepare(message.source))
+                self._start(self._prepare(message.sources))
             case m.EngineLoaded():
                 self._engine.attach(message.info, self._supervisor.take_socket())
                 if self._options.idle_unload is not None:
@@ -120,9 +120,9 @@ class Worker:
                 reported = closed
                 self._supervisor.send(m.ConnectionsClosed(closed))
 
-    async def _prepare(self, source: Source) -> None:
+    async def _prepare(self, sources: Sequence[Source]) -> None:
         try:
-            await self._engine.prepare(source)
+            await self._engine.prepare(sources)
             await warm_speech(self._server.speech)
         except Exception as error:
             expected = isinstance(error, StartupError)
@@ -131,7 +131,8 @@ class Worker:
         # A collection stops every stream, so the young ones are kept small and the full ones rare.
         gc.freeze()
         gc.set_threshold(2000, 3, 200)
-        self._supervisor.send(m.Prepared(self._engine.prompter.capabilities.notice))
+        notices = (each.capabilities.notice for each in self._engine.checkpoints)
+        self._supervisor.send(m.Prepared(tuple(filter(None, notices))))
 
     async def _release_engine_when_idle(self, seconds: float) -> None:
         """Each worker lets go by itself, so the engine never exits while a job is on its way."""

@@ -218,7 +218,7 @@ class ContextSession(Session[Context]):
     async def settle(self, translation: Translation) -> Speech:
         """Resolve the request of a new turn."""
         self.check_room()
-        return await translation.resolve(self.resolve, self.server.speech.capabilities)
+        return await translation.resolve(self.resolve, self.server.speech)
 
     def begin_turn(self, id: str | None, speech: Speech, translator: Translator) -> Context:
         if not (context := self.find(id)):

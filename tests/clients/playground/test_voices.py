@@ -154,3 +154,11 @@ async def test_cloning_explains_itself_on_a_narrow_phone_and_clears_old_errors(p
     await expect(page.get_by_role("radio", name="zoe")).to_be_checked()
     await expect(page.get_by_role("alert")).to_have_count(0)
     cloning.http.delete(f"{VOICES}/zoe").raise_for_status()
+
+
+async def test_with_several_models_the_chosen_one_sets_the_voices_and_the_request(page, servers):
+    await enter(page, servers("demo", DESIGN))
+    await expect(page.get_by_role("radio", name="ada")).to_be_checked()
+    await page.get_by_role("combobox", name="Model").select_option(DESIGN.name)
+    await expect(page.get_by_role("radio", name="ada")).to_have_count(0)
+    await expect(page.locator("#curl")).to_contain_text(DESIGN.name)
