@@ -15,7 +15,7 @@ from motet.engine.settings import Settings
 from motet.server.processes import supervisor
 from tests.servers import TINY, start_server
 
-FLAGS = [p for p in typer.main.get_command(app).commands["serve"].params if p.name != "name"]
+FLAGS = [p for p in typer.main.get_command(app).commands["serve"].params if p.name != "names"]
 
 
 @pytest.fixture
