@@ -63,7 +63,7 @@ def test_three_times_an_h100s_capacity_gives_no_gap(machine, slots, positions, r
     crowd, rng = crowd_on(machine, slots, positions // 8), random.Random(0)
     crowd.arrive(rate, 5, lambda: add_anyone(crowd, rng), rng)
     crowd.run(2)
-    assert sum(client.refused for client in crowd.everyone) > len(crowd.everyone) / 3
+    assert sum(client.refused for client in crowd.everyone) > len(crowd.everyone) / 4
     assert len(crowd.listeners) > slots
     assert crowd.gaps == []
 

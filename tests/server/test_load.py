@@ -34,10 +34,13 @@ def test_past_capacity_newcomers_get_503_and_listeners_go_on(small_server):
         Caller(small_server, ENDLESS | SHORT | {"stream": False}) as waiting,
     ):
         wait_for(small_server, streams_running=2, queue_depth=1)
-        for _ in range(20):
-            response = small_server.speak()
-            assert error_of(response) == (503, "overloaded", None)
-            assert response.headers["retry-after"] == "1"
+        with Caller(small_server, ENDLESS):  # the waiting file has not taken this listener's place
+            wait_for(small_server, streams_running=2, queue_depth=2)
+            for stream in (True, False) * 10:
+                response = small_server.speak(stream=stream)
+                assert error_of(response) == (503, "overloaded", None)
+                assert response.headers["retry-after"] == "1"
+        wait_for(small_server, queue_depth=1)
         assert small_server.http.get("/ready").status_code == 200
         assert len(first.response.read(10 * 3840)) == 10 * 3840
         second.close()
