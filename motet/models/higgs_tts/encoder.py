@@ -103,7 +103,7 @@ class HiggsClipEncoder(ClipEncoder):
         acoustic, latent = w.shape("fc2.weight")
         self.device = w.device
         self.parts = (self._codes,)
-        self.codebooks = codebooks
+        self.codebooks = [(book, nearest(book.entries)) for book in codebooks]
         self.hubert = Hubert(w.under("semantic_model"))
         self.semantic = _semantic(w.under("encoder_semantic"), self.hubert.width)
         self.acoustic = _Acoustic(w.under("acoustic_encoder"), acoustic)
@@ -115,8 +115,8 @@ class HiggsClipEncoder(ClipEncoder):
 
     def _codes(self, samples: Tensor, length: Tensor) -> Tensor:
         left, codes = self.mix(self.features(samples, length)), []
-        for book in self.codebooks:
-            codes.append(nearest(book.narrow(left), book.entries))
+        for book, search in self.codebooks:
+            codes.append(search(book.narrow(left)))
             left = left - book.widen(book.entries[codes[-1]])
         return torch.stack(codes, dim=1).int()
 

@@ -70,6 +70,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Te
     return mixed[0].transpose(0, 1).flatten(1)
 
 
-def nearest(x: Tensor, codebook: Tensor) -> Tensor:
-    """For each row of `x`, the index of the codebook's closest row."""
-    return torch.cdist(x, codebook).argmin(1)
+def nearest(codebook: Tensor) -> Layer:
+    """For each row of [steps, width], the index of the codebook's closest row.
+
+    |x - c|² is |x|² - 2 x·c + |c|², and the first term is the same for every c.
+    """
+    squares = codebook.square().sum(1)
+    return lambda x: torch.addmm(squares, x, codebook.T, alpha=-2).argmin(1)

@@ -76,32 +76,32 @@ class _TransformerLayer:
         hidden, mlp, head_dim = c["hidden_size"], c["intermediate_size"], c["head_dim"]
         q, kv = c["num_attention_heads"] * head_dim, c["num_key_value_heads"] * head_dim
         self.norm = layer_norm(w, "input_layernorm", hidden, c["norm_eps"])
-        self.qkv = [
-            dense(w, f"self_attn.{name}_proj", size, hidden, bias=False)
-            for name, size in (("q", q), ("k", kv), ("v", kv))
-        ]
-        self.out = chain(
-            dense(w, "self_attn.o_proj", hidden, q, bias=False),
-            w.take("self_attn_layer_scale.scale", hidden).mul,
+        self.heads = [q // head_dim, kv // head_dim]
+        self.qkv = torch.cat(
+            [
+                w.take(f"self_attn.{name}_proj.weight", size, hidden)
+                for name, size in (("q", q), ("k", kv), ("v", kv))
+            ]
         )
-        self.mlp = residual(
+        self.out = dense(w, "self_attn.o_proj", hidden, q, bias=False)
+        self.out_scale = w.take("self_attn_layer_scale.scale", hidden)
+        self.mlp = chain(
             layer_norm(w, "post_attention_layernorm", hidden, c["norm_eps"]),
             dense(w, "mlp.fc1", mlp, hidden, bias=False),
             F.gelu,
             dense(w, "mlp.fc2", hidden, mlp, bias=False),
-            w.take("mlp_layer_scale.scale", hidden).mul,
         )
+        self.mlp_scale = w.take("mlp_layer_scale.scale", hidden)
 
-    def __call__(self, x: Tensor, rope: Tensor, visible: Tensor) -> Tensor:
-        cos, sin = rope[:, None].chunk(2, dim=2)
-
-        def rotated(heads: Tensor) -> Tensor:
-            a, b = heads.chunk(2, dim=2)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
-
-        normed = self.norm(x)
-        q, k, v = (layer(normed).view(len(x), -1, rope.shape[1]) for layer in self.qkv)
-        return self.mlp(x + self.out(attend(rotated(q), rotated(k), v, visible)))
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+        """A clip's time goes mostly into small kernels, so queries and keys rotate together."""
+        head_dim, (heads, kv_heads) = cos.shape[2], self.heads
+        qkv = F.linear(self.norm(x), self.qkv).view(len(x), -1, head_dim)
+        qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], dim=1)
+        qk = (qk * cos).addcmul_(qk.roll(head_dim // 2, 2), sin)
+        q, k = qk.split_with_sizes([heads, kv_heads], dim=1)
+        x = x.addcmul(self.out(attend(q, k, v, mask)), self.out_scale)
+        return x.addcmul(self.mlp(x), self.mlp_scale)
 
 
 class _Quantiser:
@@ -117,13 +117,14 @@ class _Quantiser:
             book.skip("initialized", 1)
             sums, usage = book.take("embed_sum", size, width), book.take("cluster_usage", size)
             if index < used:
-                self.codebooks.append(sums / usage.clamp(min=1e-5)[:, None])
+                entries = sums / usage.clamp(min=1e-5)[:, None]
+                self.codebooks.append((entries, nearest(entries)))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         left, codes = self.project(x).T, []
-        for codebook in self.codebooks:
-            codes.append(nearest(left, codebook))
-            left = left - codebook[codes[-1]]
+        for entries, search in self.codebooks:
+            codes.append(search(left))
+            left = left - entries[codes[-1]]
         return codes
 
 
@@ -163,11 +164,13 @@ class MimiEncoder:
             if stride > 1:
                 x, length = x * within(x, length), (length + stride - 1) // stride
             x = convolve(x)
-        x = x.T
-        rope = rope_table(len(x), self.head_dim, self.theta, x.device)
+        x = x.T.contiguous()
+        cos, sin = rope_table(len(x), self.head_dim, self.theta, x.device)[:, None].chunk(2, dim=2)
+        cos, sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
         visible = x.new_ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - self.window)
+        mask = x.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         for layer in self.layers:
-            x = layer(x, rope, visible)
+            x = layer(x, cos, sin, mask)
         steps = torch.arange(len(x), device=x.device)
         x = self.halve(x[steps.minimum(length - 1)].T)  # this layer pads with the clip's last step
         return torch.stack([codes for quantiser in self.quantisers for codes in quantiser(x)], 1)
