@@ -133,6 +133,8 @@ def _start(backend: Backend, sources: Sequence[Source], wake: Callable[[], None]
         torch.set_num_threads(1)
     elif offloaded:  # A clip that is encoded on the host must leave cores for the streams.
         torch.set_num_threads(max(1, usable_cores() // 2))
+    elif device.type == "cuda":  # The host only copies, and torch's idle threads would spin.
+        torch.set_num_threads(1)
 
     max_rows = max(256, sizes.streams * 3 // 2)
     checkpoints, pools = _allocate(backend, loaded, capabilities, sizes, max_rows, wake)
