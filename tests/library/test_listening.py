@@ -35,12 +35,15 @@ def test_sampled_speech_is_within_the_model_card_s_range(rate_one_by_one):
 
 
 def test_an_llms_answers_are_heard_as_well_as_their_plain_versions(demo):
-    plain = [text for _, text in ANSWERS]
+    # Whisper's cost is the same for any audio up to 30 s, so it hears four answers at a time.
+    groups = [slice(start, start + 4) for start in range(0, len(ANSWERS), 4)]
+    said = [" ".join(plain for _, plain in ANSWERS[group]) for group in groups]
     rates = []
     for texts in zip(*ANSWERS, strict=True):
         spoken = [demo.say(text, language="en", seed=0) for text in texts]
         assert {speech.finish_reason for speech in spoken} == {"stop"}
-        rates.append(word_error_rate(plain, transcribe_all([speech.audio for speech in spoken])))
+        audio = [bytes(24_000).join(speech.audio for speech in spoken[group]) for group in groups]
+        rates.append(word_error_rate(said, transcribe_all(audio)))
     print(f"word errors: {rates[0]:.2%} with markup, {rates[1]:.2%} plain")
     assert rates[0] <= rates[1] + 0.02
 
