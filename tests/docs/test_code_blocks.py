@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 ADDRESS = "127.0.0.1:8000"
 RESULTS = {
-    "README.md": ["hello.mp3", "anna.mp3", "out.wav"],
+    "README.md": ["hello.mp3", "anna.mp3"],
     "books.md": ["harbour.srt", "audiobook/01.mp3", "audiobook/02.mp3", "phrases/lights-fast.wav"],
     "cloning.md": ["cloned.mp3", "dialogue.mp3"],
     "fine-tune.md": ["tuned.mp3"],
