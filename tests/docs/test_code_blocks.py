@@ -17,7 +17,7 @@ ADDRESS = "127.0.0.1:8000"
 RESULTS = {
     "README.md": ["hello.mp3", "anna.mp3"],
     "books.md": ["harbour.srt", "audiobook/01.mp3", "audiobook/02.mp3", "phrases/lights-fast.wav"],
-    "cloning.md": ["cloned.mp3", "dialogue.mp3"],
+    "cloning.md": ["cloned.mp3"],
     "fine-tune.md": ["tuned.mp3"],
     "home-gpu.md": ["answer.mp3"],
     "production.md": [],
@@ -28,9 +28,8 @@ RESULTS = {
 
 @pytest.fixture(scope="module")
 def server():
-    """`demo` speaks. Tiny random checkpoints stand in for those that clone and design."""
-    stand_ins = [FIXTURES / "qwen3-tts" / name for name in ("base-0b6", "design-1b7")]
-    with start_server("demo", *stand_ins) as server:
+    """`demo` cannot clone, so a tiny random checkpoint stands in for one that can."""
+    with start_server("demo", FIXTURES / "qwen3-tts/base-0b6") as server:
         yield server
 
 
