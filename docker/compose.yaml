@@ -28,6 +28,8 @@ x-server: &server
   restart: unless-stopped
   stop_grace_period: 30s  # a drain takes up to 25 s
 
+x-published: &published {MOTET_PUBLISHED_ON: "${LISTEN:-127.0.0.1:8000}"}
+
 x-front: &front
   ports: ["${LISTEN:-127.0.0.1:8000}:8000"]
   networks: {default: {aliases: [replica, speech]}}
@@ -36,13 +38,13 @@ services:
   gpu:
     <<: [*front, *cuda-image, *server]
     profiles: [gpu]
-    environment: &needs-gpu {MOTET_DEVICE: cuda}  # so that it stops if the GPU cannot be used
+    environment: &needs-gpu {<<: *published, MOTET_DEVICE: cuda}  # so that it stops if the GPU cannot be used
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}
 
   cpu:
     <<: [*front, *cpu-image, *server]
     profiles: [cpu]
-    environment: {MOTET_DEVICE: cpu}
+    environment: {<<: *published, MOTET_DEVICE: cpu}
     command: [serve, demo]
 
   # One service for each GPU. HAProxy finds up to sixteen with no change to its file.

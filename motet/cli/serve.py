@@ -40,6 +40,14 @@ def serve(
             help="A web page or extension that may use a server with no key. Repeatable.",
         ),
     ] = None,
+    published_on: Annotated[
+        str | None,
+        typer.Option(
+            envvar="MOTET_PUBLISHED_ON",
+            metavar="HOST:PORT",
+            help="Where a container's port is published. On loopback, host names are checked.",
+        ),
+    ] = None,
     voices_dir: VoicesDir = DEFAULT_VOICES_DIR,
     pronunciations: Pronunciations = None,
     workers: Annotated[
@@ -71,6 +79,6 @@ def serve(
         settings = dataclasses.replace(settings, model=names[0], more_models=tuple(names[1:]))
     if api_key is None:
         api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty one, which is a mistake
-    access = Access.from_options(host, api_key, allow_origin or [])
+    access = Access.from_options(host, api_key, allow_origin or [], published_on)
     entries = read_pronunciations(pronunciations) or {}
     run(ServerOptions(settings, host, port, access, voices_dir, workers, idle_unload, entries))

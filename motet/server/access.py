@@ -39,12 +39,20 @@ class Access:
     """The name or address that the server listens on, if only this machine can reach it."""
 
     @classmethod
-    def from_options(cls, host: str, api_key: str | None, allowed_origins: Iterable[str]) -> Self:
+    def from_options(
+        cls,
+        host: str,
+        api_key: str | None,
+        allowed_origins: Iterable[str],
+        published_on: str | None = None,
+    ) -> Self:
         """Build the rules from `motet serve`'s options. Raise `StartupError` if one is wrong."""
+        # A container listens on every address, though its port may be published on loopback only.
+        hosts = [host, _host_name(published_on)] if published_on and ":" in published_on else [host]
         return cls(
             None if api_key is None else _parse_key(api_key),
             frozenset(map(_parse_origin, allowed_origins)),
-            host.lower() if _is_loopback(host) else None,
+            next((name.lower() for name in hosts if _is_loopback(name)), None),
         )
 
     def check_key(self, scope: Scope, headers: Headers) -> bool:

@@ -69,7 +69,10 @@ class Voices:
         """Return the voice that a request means, or None if the model is to choose a speaker."""
         if voice := await self.find(name):
             return voice
-        if names.to_key(name) not in ("default", *OPENAI_VOICES, *_LIVEKIT_VOICES):
+        key = names.to_key(name)
+        is_stock_name = key in OPENAI_VOICES or key in _LIVEKIT_VOICES
+        # A stock name under which a voice is stored means that voice, even if it cannot be used.
+        if key != "default" and (not is_stock_name or await self._stored(name)):
             raise await self._not_found(name)
         return await self.find("default") or self._fallback
 

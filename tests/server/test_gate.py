@@ -141,3 +141,20 @@ async def test_the_server_s_own_page_works_behind_a_proxy(puppet):
         {"host": "replica:8000", "origin": "https://tts.example", "sec-fetch-site": "same-origin"},
     ):
         assert (await puppet.http.get("/v1/models", headers=headers | BROWSER)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("access", "status"),
+    [
+        (Access.from_options("0.0.0.0", None, [], published_on), status)
+        for published_on, status in [
+            ("127.0.0.1:8000", 403),
+            ("[::1]:8000", 403),
+            ("0.0.0.0:8000", 200),
+            ("8000", 200),
+        ]
+    ],
+)
+async def test_a_container_that_is_published_on_loopback_checks_host_names(puppet, status):
+    headers = {"host": "evil.example:8000"} | BROWSER
+    assert (await puppet.http.get("/v1/audio/voices", headers=headers)).status_code == status

@@ -347,3 +347,9 @@ async def test_the_default_folder_is_private_and_a_shared_one_stays_shared(tmp_p
     (shared / "anna.voice").chmod(0o600)
     await voices_of(DESIGN, shared).add("anna", prompt="High.", replace=True)
     assert (modes(default), modes(shared)) == ([0o700, 0o600], [0o755, 0o600])
+
+
+async def test_a_stored_voice_that_the_model_cannot_use_never_speaks_as_somebody_else(tmp_path):
+    await voices_of(BASE, tmp_path).add("nova", audio_sample=LOW)
+    with pytest.raises(RequestError, match="cannot use the stored voice 'nova'"):
+        await voices_of(CUSTOM, tmp_path).resolve("nova")
