@@ -43,5 +43,8 @@ class Slots:
 
 def upload(target: Tensor, values: NDArray[Any]) -> None:
     """Copy to the device without waiting for the work that is queued there."""
-    source = torch.from_numpy(values)
-    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)
+    staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.is_cuda)
+    # torch would give a copy of over 32,768 values, such as MOSS's record, to all of its threads,
+    # which then spin on their cores. NumPy copies on this thread.
+    staged.numpy()[...] = values
+    target.copy_(staged, non_blocking=target.is_cuda)
