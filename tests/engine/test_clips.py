@@ -139,3 +139,25 @@ def test_clips_are_spaced_out_to_their_share_of_the_device():
         queue.advance(lambda: 0.5)
         now[0] += 0.125
     assert launches == [0, 0.5, 1]
+
+
+def test_a_second_clip_queues_behind_a_running_graph_and_each_gets_its_own_result():
+    encoder, now = GatedEncoder(), [0.0]
+    encoder.go.set()
+    runner = ClipRunner(encoder, 10, True, lambda: None)
+    runner.warm_up((2,))
+    queue = ClipQueue({0: runner}, None, Policy(), lambda: now[0])
+    for id in range(3):
+        queue.submit(Encode(id, id, np.zeros(id + 1, np.float32)))
+
+    def advance():
+        events = []
+        for _ in range(5):
+            now[0] += 100
+            events += queue.advance(lambda: 1.0)
+        return [(event.id, event.clip.codes.item()) for event in events]
+
+    runner.done = lambda: False
+    assert (advance(), queue.waiting) == ([], 1)
+    del runner.done
+    assert advance() == [(0, 1), (1, 2), (2, 3)]

@@ -1,5 +1,6 @@
 """Runs a family's clip encoder beside the running streams."""
 
+from collections import deque
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -19,7 +20,7 @@ holds the longest clip, with the silence that is put after it."""
 
 
 class ClipRunner:
-    """Runs the encoder on one clip at a time, and does not make the caller wait.
+    """Runs the encoder on clips in order, and does not make the caller wait. Two may be in flight.
 
     With graphs, each part of the encoder is one replay on a CUDA stream of its own. An eager
     encoder launches some thousand kernels from Python, which takes the interpreter from the loop.
@@ -38,8 +39,8 @@ class ClipRunner:
         self._graphs: list[EagerExecutor[int]] = []
         if graphs:
             self._graphs = [graph_executor(f, device, priority=-1, wake=wake) for f in functions]
-        self._pending: list[Pending] = []
-        self._length = 0
+        self._launched: deque[tuple[list[Pending], int]] = deque()
+        """The pending outputs and the length of each clip in flight, oldest first."""
 
     @property
     def wakes_when_done(self) -> bool:
@@ -59,19 +60,22 @@ class ClipRunner:
 
     def launch(self, samples: Samples) -> float:
         """Start on a clip, and return the least seconds that it will take, if that is known."""
-        self._length = len(samples)
         captured = min((size for size in self.seconds if size >= len(samples)), default=None)
         size, executors = (captured, self._graphs) if captured else (len(samples), self._eager)
         values = _pack(samples, size)
-        self._pending = [executor.launch(size, values) for executor in executors]
+        outputs = [executor.launch(size, values) for executor in executors]
+        self._launched.append((outputs, len(samples)))
         return self.seconds.get(size, 0.0)
 
     def done(self) -> bool:
-        return all(pending.done() for pending in self._pending)
+        """Whether the oldest clip in flight is done."""
+        return all(pending.done() for pending in self._launched[0][0])
 
     def result(self) -> EncodedClip:
-        outputs = [pending.result() for pending in self._pending]
-        return deepcopy(self._encoder.assemble(outputs, self._length))  # the outputs are reused
+        """Wait for the oldest clip in flight, and return its encoding."""
+        parts, length = self._launched.popleft()
+        outputs = [pending.result() for pending in parts]
+        return deepcopy(self._encoder.assemble(outputs, length))  # the outputs are reused
 
 
 def _pack(samples: Samples, size: int) -> Ids:

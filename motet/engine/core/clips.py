@@ -32,7 +32,7 @@ class _Request:
 class ClipQueue:
     """Clips wait here in order. Each is encoded once, however many front ends ask for it.
 
-    `runners` has the encoder of each checkpoint that clones. One clip is encoded at a time.
+    `runners` has the encoder of each checkpoint that clones.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class ClipQueue:
         self._capacity = capacity
         self._cache: OrderedDict[Hashable, EncodedClip] = OrderedDict()
         self._waiting: OrderedDict[Hashable, _Request] = OrderedDict()
-        self._running: _Request | None = None
+        self._running: OrderedDict[Hashable, _Request] = OrderedDict()
         self._by_id: dict[int, _Request] = {}
         self._events: list[Event] = []
         self._started = -math.inf
@@ -76,8 +76,8 @@ class ClipQueue:
             self._cache.move_to_end(key)
             self._events.append(Encoded(command.id, clip, cached=True))
             return
-        if self._running and self._running.key == key:
-            request = self._running
+        if key in self._running:
+            request = self._running[key]
         else:
             new = _Request(key, command.checkpoint, command.samples, self._clock())
             request = self._waiting.setdefault(key, new)
@@ -97,14 +97,20 @@ class ClipQueue:
         """
         now = self._clock()
         if self._running and self.runner.done():
-            self._collect(self._running)
-        can_start = self._waiting and not self._running
+            self._collect(self._running.popitem(last=False)[1])
+        can_start = self._waiting and self._has_room_for(next(iter(self._waiting.values())))
         if can_start and now >= self._started + self._last_seconds / device_share():
             self._launch(self._waiting.popitem(last=False)[1], now)
         if self._waiting and self._max_queue is not None:
             self._refuse(now, self._max_queue)
         events, self._events = self._events, []
         return events
+
+    def _has_room_for(self, request: _Request) -> bool:
+        """A second graph may queue behind the first, or the encoder would idle between clips."""
+        if len(self._running) == 1:
+            return self._last_seconds > 0 and self._runners[request.checkpoint] is self.runner
+        return not self._running
 
     def _launch(self, request: _Request, now: float) -> None:
         self.runner = self._runners[request.checkpoint]
@@ -113,10 +119,9 @@ class ClipQueue:
         except Exception as error:
             self._report_failure(request, error)
         else:
-            self._running, self._started = request, now
+            self._running[request.key], self._started = request, now
 
     def _collect(self, request: _Request) -> None:
-        self._running = None
         try:
             clip = self._cache[request.key] = self.runner.result()
         except Exception as error:  # above all, a lack of memory: it must cost no other request
