@@ -21,7 +21,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"help": "Where the model runs."},
     "dtype": {"help": "'auto' is bfloat16 on GPUs that have it, and float32 elsewhere."},
     "codec_dtype": {"help": "'auto' follows --dtype."},
-    "quantize": {"help": "How the model's weights are stored."},
+    "quantize": {"help": "Store the weights in 8 bits: 'fp8' on a GPU, or 'int8' on a CPU."},
     "attention": {"help": "The attention back end."},
     "max_streams": {"help": "Generations at once.", "show_default": "as many as fit", "min": 1},
     "max_queue": {"help": "Requests that may wait for a slot.", "min": 0},
