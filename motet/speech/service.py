@@ -188,6 +188,8 @@ class SpeechService:
                 "This model speaks only in cloned voices. Send a clip as 'ref_audio', or store one "
                 "with POST /v1/audio/voices or `motet voices create`, and name it in 'voice'."
             )
+            if not any(each.capabilities.voices for each in self.engine.checkpoints):
+                message += " For presets, load the checkpoint 'qwen-1.7b'."
             raise RequestError("voice_required", message, "voice")
         if capabilities.needs_description and not script.instructions:
             message = (

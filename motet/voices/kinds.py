@@ -29,4 +29,4 @@ def who_could(type: str, preset: str | None = None) -> str:
 
 
 def advise(model: str) -> str:
-    return f"The checkpoint '{model}' could serve this: add it to `motet serve`."
+    return f"For this, load the checkpoint '{model}'."

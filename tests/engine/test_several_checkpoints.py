@@ -12,7 +12,7 @@ from motet.models import registry
 from motet.models.source import have_same_codec
 from tests.engine.clients import File, Listener, add_anyone, sentence
 from tests.engine.rig import Rig
-from tests.engine.simulation import GPU, HIGGS, MOSS, QWEN, World, job
+from tests.engine.simulation import GPU, HIGGS, MOSS, QWEN, SLOW, World, job
 from tests.engine.test_goldens import check
 from tests.engine.test_mixed_load import crowd_on
 from tests.goldens import CASES, FIXTURES, Checkpoint
@@ -67,6 +67,15 @@ def test_a_flood_over_three_qwen_checkpoints_on_an_h100_gives_no_gap(slots, posi
     crowd.run(2)
     assert sum(client.refused for client in crowd.everyone) > len(crowd.everyone) / 3
     assert len(crowd.listeners) > slots
+    assert crowd.gaps == []
+
+
+def test_listeners_of_all_checkpoints_are_admitted_against_the_time_of_one_device():
+    crowd = crowd_on([SLOW] * 3, slots=64)
+    for number in range(45):  # the 15 of one checkpoint would fit, if it had the device to itself
+        crowd.add(Listener, [4, 4], checkpoints=(number % 3,))
+    crowd.finish(within=100)
+    assert len(crowd.listeners) > 15
     assert crowd.gaps == []
 
 

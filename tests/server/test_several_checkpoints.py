@@ -1,5 +1,7 @@
 """`motet serve A B C`, from the command line to the audio."""
 
+import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,10 @@ import pytest
 from motet.engine.host import _names
 from motet.engine.settings import Settings
 from motet.errors import StartupError
+from motet.models.hub import DEMO
 from motet.voices.store import VoiceStore
 from tests.goldens import CASES
-from tests.servers import FIXTURES, PATIENCE
+from tests.servers import PATIENCE
 from tests.speech.scripted import BASE, CODECS, CUSTOM, MOSS
 
 LOADED = (CUSTOM, BASE, MOSS)
@@ -74,14 +77,13 @@ def test_two_checkpoints_cannot_have_one_name():
 
 @pytest.mark.slow
 def test_the_command_line_keeps_a_described_speaker_as_a_clip(tmp_path):
-    design = FIXTURES / "qwen3-tts/design-1b7"
-    flags = ["--prompt", "An old man.", "--keep-speaker", "--model", design, "--transcript", "Hi."]
+    design = shutil.copytree(DEMO, tmp_path / "design")  # random weights stop within a second
+    config = json.loads((design / "config.json").read_text())
+    (design / "config.json").write_text(json.dumps(config | {"tts_model_type": "voice_design"}))
+    text = "Good morning. It is a lovely day."
+    flags = ["--prompt", "Low.", "--keep-speaker", "--model", design, "--transcript", text]
     command = [sys.executable, "-m", "motet", "voices", "create", "ben", "--voices-dir", tmp_path]
     subprocess.run([*command, *flags], check=True, timeout=PATIENCE)
     voice, clip = VoiceStore(tmp_path).read("ben")
-    assert (voice.type, voice.designed_from, voice.ref_text) == (
-        "audio_sample",
-        "An old man.",
-        "Hi.",
-    )
+    assert (voice.type, voice.designed_from, voice.ref_text) == ("audio_sample", "Low.", text)
     assert clip.startswith(b"RIFF")

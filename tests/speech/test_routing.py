@@ -45,6 +45,7 @@ def serving(first, *more, folder=None):
         ({"model": f"{QWEN}VoiceDesign"}, DESIGN),
         ({"model": "qwen-1.7b-design"}, DESIGN),
         ({"task_type": "VoiceDesign"}, DESIGN),
+        ({"model": "design-1b7", "language": "english", "non_streaming_mode": False}, DESIGN),
     ],
 )
 async def test_the_model_chooses_a_checkpoint_and_otherwise_the_voice_does(
@@ -64,6 +65,7 @@ async def test_the_model_chooses_a_checkpoint_and_otherwise_the_voice_does(
         ([CUSTOM], {"model": f"{QWEN}Base"}, "model", "qwen-1.7b-base"),
         ([CUSTOM], {"model": "/m/Qwen3-TTS-12Hz-1.7B-VoiceDesign/"}, "model", "qwen-1.7b-design"),
         ([CUSTOM], {"task_type": "Base"}, "task_type", "qwen-1.7b-base"),
+        ([BASE], {}, "voice", "qwen-1.7b"),
         ([BASE], {"voice": "Vivian"}, "voice", "qwen-1.7b"),
         ([BASE, CUSTOM], {"duration_tokens": 9}, "duration_tokens", "moss"),
         ([CUSTOM, BASE], {"model": "custom-1b7", "voice": "anna"}, "voice", "base-0b6"),
