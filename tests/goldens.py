@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from motet.engine.messages import Job
 from motet.models import hub, registry
-from motet.models.prompt import Sampling, Script
+from motet.models.prompt import Sampling, Script, SpeakerClip
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SHARED = Path(__file__).parents[2] / "shared"
@@ -65,9 +65,13 @@ class Case:
 
     @property
     def clip_samples(self):
-        with wave.open(str(self.clip_path)) as file:
-            pcm = np.frombuffer(file.readframes(file.getnframes()), np.int16)
-            return pcm.reshape(-1, file.getnchannels()).astype(np.float32).mean(1) / 32768
+        return _samples(self.clip_path)
+
+    @property
+    def references(self):
+        """The clip's path and the transcript of each speaker of a dialogue."""
+        root, given = FIXTURES / self.checkpoint.family, self.request.get("references", ())
+        return [(root / each["audio_path"], each["text"]) for each in given]
 
     @property
     def body(self):
@@ -75,11 +79,12 @@ class Case:
         body = {**self.request, "raw": True, "temperature": 0, "response_format": "pcm"}
         body["input"] = body.pop("text")
         if self.clip_path:
-            encoded = b64encode(self.clip_path.read_bytes()).decode()
-            body["ref_audio"] = f"data:audio/wav;base64,{encoded}"
+            body["ref_audio"] = _uri(self.clip_path)
+        if self.references:
+            body["references"] = [{"audio_path": _uri(p), "text": t} for p, t in self.references]
         return body
 
-    def script(self, clip=None):
+    def script(self, clip=None, speakers=()):
         request = self.request
         language = request.get("language", "auto").lower()
         return Script(
@@ -89,6 +94,7 @@ class Case:
             instructions=request.get("instructions"),
             clip=clip,
             ref_text=None if request.get("x_vector_only_mode") else request.get("ref_text"),
+            speakers=tuple(speakers),
             non_streaming_mode=request.get("non_streaming_mode"),
             duration_tokens=request.get("duration_tokens"),
         )
@@ -96,6 +102,9 @@ class Case:
     def job(self, prompter, encode=None, **options):
         """The greedy job; `encode` turns samples into an `EncodedClip`."""
         clip = encode(self.clip_samples) if self.clip_path else None
+        speakers = [SpeakerClip(encode(_samples(path)), text) for path, text in self.references]
+        if speakers:
+            clip = encode(np.concatenate([_samples(path) for path, _ in self.references]))
         defaults = prompter.capabilities.sampling
         penalty = self.request.get("repetition_penalty", defaults.main.repetition_penalty)
         greedy = Sampling(
@@ -103,7 +112,17 @@ class Case:
             replace(defaults.secondary, temperature=0),
         )
         steps = self.request.get("max_new_tokens", 1000)
-        return Job(prompter.prompt(self.script(clip)), greedy, steps, **options)
+        return Job(prompter.prompt(self.script(clip, speakers)), greedy, steps, **options)
+
+
+def _samples(path):
+    with wave.open(str(path)) as file:
+        pcm = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+        return pcm.reshape(-1, file.getnchannels()).astype(np.float32).mean(1) / 32768
+
+
+def _uri(path):
+    return f"data:audio/wav;base64,{b64encode(path.read_bytes()).decode()}"
 
 
 def _family(family):

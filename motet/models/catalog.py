@@ -37,6 +37,7 @@ ENTRIES = (
     Entry("moss", f"{_MOSS}-v1.5", "a clip, or invented", 24.1, 16.4, 22.5, 180),
     Entry("moss-v1.0", _MOSS, "a clip, or invented", 24.1, 16.4, 22.5, 180),
     Entry("moss-design", "OpenMOSS-Team/MOSS-VoiceGenerator", "a description", 11.3, 4.6, 8, 45),
+    Entry("moss-dialogue", f"{_MOSS}D-v1.0", "a clip for each speaker", 23.8, 16.1, 22.5, 180),
     Entry("higgs", _HIGGS, "a clip, or invented", 9.3, 7.3, 11, 183, licence="non-commercial"),
 )
 

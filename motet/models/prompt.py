@@ -83,6 +83,11 @@ class Capabilities:
     def frame_seconds(self) -> float:
         return self.hop / self.sample_rate
 
+    @property
+    def reads_speaker_tags(self) -> bool:
+        """Whether one generation has several speakers, among whom `[S1]`, `[S2]`, ... choose."""
+        return "references" in self.supports
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedClip:
@@ -90,6 +95,14 @@ class EncodedClip:
 
     codes: Ids  # [frames, codebooks]
     vector: Samples | None = None  # [hidden], from a speaker encoder
+
+
+@dataclass(frozen=True, slots=True)
+class SpeakerClip:
+    """The clip of one of several speakers, and its transcript."""
+
+    clip: EncodedClip
+    transcript: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +118,8 @@ class Script:
     clip: EncodedClip | None = None
     ref_text: str | None = None
     """The clip's transcript; None clones from the sound alone (`x_vector_only_mode`)."""
+    speakers: tuple[SpeakerClip, ...] = ()
+    """For `[S1]`, `[S2]` and so on. With transcripts, `clip` is all their clips end to end."""
     non_streaming_mode: bool | None = None
     """None is the checkpoint's default."""
     duration_tokens: int | None = None

@@ -29,13 +29,14 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         design, custom = files_of("qwen3-tts/design-1b7"), files_of("qwen3-tts/custom-0b6")
         moss = files_of("moss-tts/tts-6")
+        sound_effect = json.dumps(json.loads(moss["config.json"]) | {"n_vq": 16}).encode()
         self.models = {  # the files of each commit
             "acme/voice": {OLD: design, NEW: custom},
             "acme/gated": {OLD: design},
             "acme/lora": {OLD: {"adapter_config.json": b"{}", "adapter_model.safetensors": b"0"}},
             "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": {OLD: custom},
             "OpenMOSS-Team/MOSS-TTS-v1.5": {OLD: moss},
-            "OpenMOSS-Team/MOSS-TTSD-v1.0": {OLD: moss | {"generation_config.json": b"{}"}},
+            "OpenMOSS-Team/MOSS-SoundEffect": {OLD: moss | {"config.json": sound_effect}},
             "OpenMOSS-Team/MOSS-Audio-Tokenizer": {OLD: files_of("moss-tts/codec")},
         }
         self.branches = {"main": OLD, "v2": NEW}
@@ -150,7 +151,7 @@ def test_each_refusal_is_one_line_and_comes_before_any_weights(hub):
         "acme/gated": "set HF_TOKEN",
         "acme/voice@v3": "acme/voice has no revision 'v3'",
         "acme/lora": "is a LoRA adapter",
-        "OpenMOSS-Team/MOSS-TTSD-v1.0": "is a MOSS-TTSD",
+        "OpenMOSS-Team/MOSS-SoundEffect": "is a MOSS-SoundEffect",
     }
     for line, expected in zip(hub.find(*refusals), refusals.values(), strict=True):
         assert expected in line

@@ -159,22 +159,18 @@ def test_an_unknown_key_is_never_refused(tmp_path, where):
     assert find_edited(tmp_path, *where, {"from_a_later_trainer": {"hidden_act": "relu"}})
 
 
-@pytest.mark.parametrize(
-    ("values", "file", "named"),
-    [
-        ({}, "processing_moss_tts.py", "a MOSS-TTSD"),
-        ({}, "generation_config.json", "a MOSS-TTSD"),
-        ({"n_vq": 16}, None, "a MOSS-SoundEffect or"),
-    ],
-)
-def test_the_siblings_of_moss_that_are_not_served_are_refused_by_name(
-    tmp_path, values, file, named
-):
+@pytest.mark.parametrize("file", ["processing_moss_tts.py", "generation_config.json"])
+def test_moss_ttsd_is_told_by_either_of_its_files(tmp_path, file):
     folder = shutil.copytree(FIXTURES / "moss-tts/tts-6", tmp_path / "any-name")
-    edit_json(folder / "config.json", lambda config: config.update(values))
-    if file:
-        (folder / file).write_text('{"form": "- Scene:"}')
-    with pytest.raises(StartupError, match=f"any-name is {named}"):
+    (folder / file).write_text('{"form": "- Scene:"}')
+    source = registry.find(str(folder), str(FIXTURES / "moss-tts/codec"))
+    assert registry.prompter(source).capabilities.reads_speaker_tags
+
+
+def test_moss_sound_effect_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(FIXTURES / "moss-tts/tts-6", tmp_path / "any-name")
+    edit_json(folder / "config.json", lambda config: config.update(n_vq=16))
+    with pytest.raises(StartupError, match=r"any-name is a MOSS-SoundEffect.*MOSS-TTSD"):
         registry.find(str(folder), str(FIXTURES / "moss-tts/codec"))
 
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from motet.errors import StartupError
 from motet.models import design
 from motet.models.source import Source, read_json
+
+Variant: TypeAlias = Literal["MOSS-TTS", "MOSS-TTSD", "MOSS-VoiceGenerator"]
 
 CODEC_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
 TRANSFORMER_DESIGN = {
@@ -148,17 +150,13 @@ class Config:
     pad: int
     """The code that stands for no sound. It follows the real ones, so it is their number too."""
     codec: CodecConfig
-    designs_voices: bool
-    """The checkpoint is MOSS-VoiceGenerator, or a fine-tune of it."""
+    variant: Variant
+    """The published model that the checkpoint is, or is a fine-tune of."""
 
     @classmethod
     def read(cls, source: Source) -> Self:
         config = read_json(source.folder / "config.json")
-        if sibling := _unserved_sibling(source.folder, config):
-            raise StartupError(
-                f"{source.name} is {sibling}, which motet does not serve. "
-                "Use OpenMOSS-Team/MOSS-TTS-v1.5."
-            )
+        variant = _variant(source, config)
         codebooks, codes = config.get("n_vq", 32), config.get("audio_vocab_size", 1024)
         if config.get("audio_pad_code", codes) != codes:
             raise StartupError(f"The audio_pad_code of {source.name} is not its audio_vocab_size.")
@@ -174,36 +172,37 @@ class Config:
         backbone = config["language_config"]
         design.require_transformer(f"The backbone of {source.name}", backbone)
         context = backbone["max_position_embeddings"]
-        tokens, designs_voices = Tokens.read(config), _is_voice_generator(config)
-        return cls(backbone, context, tokens, codebooks, codes, codec, designs_voices)
+        return cls(backbone, context, Tokens.read(config), codebooks, codes, codec, variant)
 
 
 def check(source: Source) -> None:
     Config.read(source)
 
 
-def _is_voice_generator(config: dict[str, Any]) -> bool:
-    return "gen_token_id" in config and "audio_ch0_vocab_size" in config
+def _variant(source: Source, config: dict[str, Any]) -> Variant:
+    """Tell apart the models that share MOSS-TTS's `model_type`, and refuse those not served.
 
-
-def _unserved_sibling(folder: Path, config: dict[str, Any]) -> str | None:
-    """Name the model, if it shares MOSS-TTS's `model_type` and motet does not serve it.
-
-    Such a model would load, but needs other prompts and other sampling. A fine-tune's folder can
+    Each would load as any other, but needs its own prompts and sampling. A fine-tune's folder can
     have any name, so the model is told by its files.
     """
     if "local_num_layers" in config:
-        return "a MOSS-TTS-Local-Transformer"
-    if _is_voice_generator(config):
-        return None
-    codebooks, processor = config.get("n_vq", 32), folder / "processing_moss_tts.py"
+        raise StartupError(
+            f"{source.name} is a MOSS-TTS-Local-Transformer, which motet does not serve. "
+            "Use OpenMOSS-Team/MOSS-TTS-v1.5."
+        )
+    if "gen_token_id" in config and "audio_ch0_vocab_size" in config:
+        return "MOSS-VoiceGenerator"
+    codebooks, processor = config.get("n_vq", 32), source.folder / "processing_moss_tts.py"
     if processor.is_file() and b"- Scene:" in processor.read_bytes():
-        return "a MOSS-TTSD"
-    if codebooks != 32 and (folder / "generation_config.json").is_file():
-        return "a MOSS-TTSD"
+        return "MOSS-TTSD"
+    if codebooks != 32 and (source.folder / "generation_config.json").is_file():
+        return "MOSS-TTSD"
     if codebooks == 16:  # These two have the same config.
-        return "a MOSS-SoundEffect or a MOSS-TTSD"
-    return None
+        raise StartupError(
+            f"{source.name} is a MOSS-SoundEffect, which makes no speech and which motet does not "
+            "serve. If it is a copy of MOSS-TTSD, put its generation_config.json back."
+        )
+    return "MOSS-TTS"
 
 
 def _transformer(folder: Path, entry: dict[str, Any], rate: int, window: int) -> TransformerConfig:

@@ -1,11 +1,13 @@
 """MOSS-TTS's prompts: a chat turn that holds a form, in rows of one text id and N codes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from motet.models.layers.delay_prompt import delayed
+from motet.models.moss_tts import ttsd
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.tidy import tidy
 from motet.models.moss_tts.voice_generator import clean_description, clean_text
@@ -18,6 +20,7 @@ from motet.models.prompt import (
     Sampling,
     SamplingParams,
     Script,
+    SpeakerClip,
 )
 from motet.models.source import Source
 from motet.models.tokenizer import TextTokenizer
@@ -28,6 +31,11 @@ LANGUAGES = (
     *("korean", "macedonian", "malay", "persian", "polish", "portuguese", "romanian", "russian"),
     *("spanish", "swahili", "swedish", "tagalog", "thai", "turkish", "vietnamese"),
 )
+TTSD_LANGUAGES = (
+    *("arabic", "chinese", "czech", "danish", "english", "french", "german", "greek", "hebrew"),
+    *("hungarian", "italian", "japanese", "korean", "persian", "polish", "portuguese", "russian"),
+    *("spanish", "swedish", "turkish"),
+)
 SUPPORTS = frozenset(
     {"instructions", "language", "duration_tokens", "ref_audio", "ref_text", "repetition_penalty"}
 )
@@ -35,6 +43,10 @@ SAMPLING = Sampling(
     main=SamplingParams(1.7, top_k=25, top_p=0.8), secondary=SamplingParams(1.5, top_k=50)
 )
 VOICE_GENERATOR_SAMPLING = SamplingParams(1.5, top_k=50, top_p=0.6, repetition_penalty=1.1)
+TTSD_SAMPLING = Sampling(
+    main=SamplingParams(1.1, top_k=50, top_p=0.9, repetition_penalty=1.1),
+    secondary=SamplingParams(1.1, top_k=50, top_p=0.9),
+)
 PAUSE = re.compile(r"\[pause \d{1,4}(?:\.\d{1,4})?s\]")
 FORM_HEAD = "user\n<user_inst>\n- Reference(s):\n"
 
@@ -61,27 +73,12 @@ class MossPrompter(Prompter):
         )
 
     def prompt(self, script: Script) -> Prompt:
-        tokens, pad = self._config.tokens, self._config.pad
-        turn = (tokens.im_end, "\n", tokens.im_start, "assistant\n")
         if script.clip is None:
-            form = FORM_HEAD + "None" + self._form(script, script.text)
-            return Prompt(self._rows(tokens.im_start, form, *turn))
-
-        codes = script.clip.codes
-        clip = delayed(codes, pad, pad)
+            return Prompt(self._user_turn(script, script.text, []))
         if not script.ref_text or script.duration_tokens:  # a duration cannot count a clip in
-            before = self._rows(tokens.im_start, FORM_HEAD + "[S1]:\n", tokens.start)
-            after = self._rows(tokens.end, self._form(script, script.text), *turn)
-            return Prompt(np.concatenate([before, _beside(tokens.user, clip), after]))
-
-        form = FORM_HEAD + "None" + self._form(script, script.ref_text + script.text)
-        before = self._rows(tokens.im_start, form, *turn, tokens.start)
-        # The model itself writes the upper codebooks of the clip's last frames.
-        whole = max(len(codes) - self._config.codebooks + 1, 0)
-        return Prompt(
-            np.concatenate([before, _beside(tokens.speak, clip[: len(codes)])]),
-            primer=codes[:whole] if whole else None,
-            unheard=len(codes) - whole + 1,  # the official processor drops the first new frame too
+            return Prompt(self._user_turn(script, script.text, [script.clip]))
+        return self._continuing(
+            self._user_turn(script, script.ref_text + script.text, []), script.clip
         )
 
     def count_tokens(self, text: str) -> int:
@@ -95,6 +92,34 @@ class MossPrompter(Prompter):
     def pause_seconds(self, text: str) -> float:
         return sum(float(tag[len("[pause ") : -len("s]")]) for tag in PAUSE.findall(text))
 
+    def _user_turn(self, script: Script, text: str, clips: Sequence[EncodedClip | None]) -> Ids:
+        """Give the form with a clip or None for each speaker, and the opening of the answer."""
+        tokens, pad = self._config.tokens, self._config.pad
+        rows = [self._rows(tokens.im_start)]
+        written = FORM_HEAD if clips else FORM_HEAD + "None"
+        for index, clip in enumerate(clips):
+            written += f"\n[S{index + 1}]:" if index else "[S1]:"
+            if clip is None:
+                written += " None"
+                continue
+            block = _beside(tokens.user, delayed(clip.codes, pad, pad))
+            rows += [self._rows(written + "\n", tokens.start), block, self._rows(tokens.end)]
+            written = ""
+        answer = (tokens.im_end, "\n", tokens.im_start, "assistant\n")
+        return np.concatenate([*rows, self._rows(written + self._form(script, text), *answer)])
+
+    def _continuing(self, user_turn: Ids, clip: EncodedClip) -> Prompt:
+        """Open the model's answer with a clip, so that it speaks on from there."""
+        tokens, pad, codes = self._config.tokens, self._config.pad, clip.codes
+        spoken = _beside(tokens.speak, delayed(codes, pad, pad)[: len(codes)])
+        # The model itself writes the upper codebooks of the clip's last frames.
+        whole = max(len(codes) - self._config.codebooks + 1, 0)
+        return Prompt(
+            np.concatenate([user_turn, self._rows(tokens.start), spoken]),
+            primer=codes[:whole] if whole else None,
+            unheard=len(codes) - whole + 1,  # the official processor drops the first new frame too
+        )
+
     def _form(self, script: Script, text: str) -> str:
         """All that follows the reference. The model was trained on the word None for a blank."""
         language = script.language and script.language.title().replace("Persian", "Persian (Farsi)")
@@ -106,6 +131,7 @@ class MossPrompter(Prompter):
             "Sound Event": None,
             "Ambient Sound": None,
             "Language": language,
+            **({"Scene": None} if self._config.variant == "MOSS-TTSD" else {}),
             "Text": text,
         }
         return "".join(f"\n- {name}:\n{value}" for name, value in fields.items()) + "\n</user_inst>"
@@ -149,12 +175,53 @@ class VoiceGeneratorPrompter(MossPrompter):
         return clean_description(script.instructions or ""), clean_text(text)
 
 
+class TtsdPrompter(MossPrompter):
+    """MOSS-TTSD is the same model, trained on dialogues in which tags say who speaks.
+
+    The form holds a clip for each speaker. With transcripts the model also continues all the
+    clips, joined end to end.
+    """
+
+    def __init__(self, config: Config, tokenizer: TextTokenizer) -> None:
+        super().__init__(config, tokenizer)
+        self.capabilities = replace(
+            self.capabilities,
+            sampling=TTSD_SAMPLING,
+            supports=SUPPORTS - {"duration_tokens"} | {"references"},
+            languages=TTSD_LANGUAGES,
+            tags=ttsd.SPEAKER_TAG,
+        )
+
+    def prompt(self, script: Script) -> Prompt:
+        speakers = script.speakers
+        if script.clip and not speakers:
+            speakers = (SpeakerClip(script.clip, script.ref_text),)
+        transcripts = [each.transcript for each in speakers if each.transcript]
+        text = ttsd.whole_text(transcripts, script.text)
+        clips: list[EncodedClip | None] = [each.clip for each in speakers]
+        if clips:
+            clips += [None] * (ttsd.highest_speaker(text) - len(clips))
+        user_turn = self._user_turn(script, text, clips)
+        if script.clip and transcripts:
+            return self._continuing(user_turn, script.clip)
+        return Prompt(user_turn)
+
+    def pause_seconds(self, text: str) -> float:
+        return 0.0
+
+    def _cleaned(self, script: Script, text: str) -> tuple[str, str]:
+        return script.instructions or "", text
+
+
 def _beside(token: int, codes: Ids) -> Ids:
     return np.insert(codes, 0, token, axis=1)
 
 
 def prompter(source: Source) -> MossPrompter:
     config, tokenizer = Config.read(source), TextTokenizer.from_tokenizer_json(source.folder)
-    if config.designs_voices:
-        return VoiceGeneratorPrompter(config, tokenizer)
-    return MossPrompter(config, tokenizer)
+    kinds = {
+        "MOSS-TTS": MossPrompter,
+        "MOSS-TTSD": TtsdPrompter,
+        "MOSS-VoiceGenerator": VoiceGeneratorPrompter,
+    }
+    return kinds[config.variant](config, tokenizer)

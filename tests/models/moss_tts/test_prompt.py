@@ -8,9 +8,10 @@ from tokenizers import Tokenizer
 
 from motet.errors import StartupError
 from motet.models import registry
+from motet.models.moss_tts import ttsd
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.voice_generator import clean_description, clean_text
-from motet.models.prompt import EncodedClip, Script
+from motet.models.prompt import EncodedClip, Script, SpeakerClip
 from tests.goldens import FIXTURES, Checkpoint, cases_of
 
 ROOT = FIXTURES / "moss-tts"
@@ -29,12 +30,17 @@ def spelt(prompt):
 
 @pytest.mark.parametrize("case", cases_of("moss-tts"), ids=str)
 def test_prompts_match_the_official_processor(case):
-    clip = case.clip_path and EncodedClip(case.tensors["ref_codes"].astype(np.int32))
+    def encoded(name):
+        return EncodedClip(case.tensors[f"{name}_codes"].astype(np.int32))
+
+    clip = encoded("ref") if case.clip_path or case.references else None
+    transcripts = enumerate((text for _, text in case.references), 1)
+    speakers = [SpeakerClip(encoded(f"speaker{number}"), text) for number, text in transcripts]
     prompter = registry.prompter(case.checkpoint.source)
-    rows = prompter.prompt(case.script(clip)).rows
+    rows = prompter.prompt(case.script(clip, speakers)).rows
     assert rows.dtype == np.int32
     np.testing.assert_array_equal(rows, case.tensors["prompt_ids"])
-    if clip:
+    if case.clip_path:
         assert prompter.blank_clip(len(case.clip_samples)).codes.shape == clip.codes.shape
 
 
@@ -107,3 +113,13 @@ def test_the_voice_generator_cleans_texts_and_descriptions_in_its_own_way(case):
 
 def test_the_voice_generator_deletes_each_shortest_bracket_and_keeps_an_unmatched_one():
     assert clean_text("a] [b [c] d] {e} [f {g") == "a]  d]  [f {g"
+
+
+@pytest.mark.parametrize("case", json.loads((ROOT / "ttsd-normalise.json").read_text()))
+def test_ttsd_normalises_a_text_as_its_official_script_does(case):
+    assert ttsd.normalise(case["text"]) == case["want"]
+
+
+def test_ttsd_gives_the_words_before_any_tag_to_the_first_speaker():
+    assert ttsd.whole_text([], "Hi. [S1] So. [S2] Yes.") == "[S1]Hi.So.[S2]Yes."
+    assert ttsd.whole_text(["One.", "Two."], "Hi.") == "[S1]One.[S2]Two.[S1]Hi."
