@@ -18,6 +18,10 @@ Samples: TypeAlias = NDArray[np.float32]
 NONE = -1
 """In a row: this table adds nothing to the position's embedding."""
 
+SPEAKER_TAG = re.compile(r"\[S\d+\]")
+"""Says who speaks next, on a model that `reads_speaker_tags`."""
+MOST_SPEAKERS = 5
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:

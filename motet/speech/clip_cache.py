@@ -6,7 +6,7 @@ used lately, so that a request in a known voice waits for no decoding and no rou
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -74,13 +74,13 @@ class ClipCache:
     async def encode(
         self,
         checkpoint: Checkpoint,
-        file: bytes,
+        file: bytes | Sequence[bytes],
         digest: str,
         padding: float,
         field: str,
         vet: Callable[[int], None],
     ) -> EncodedClip:
-        """Encode a clip's file, with `padding` seconds of silence after it.
+        """Encode a clip's file, or several end to end, with `padding` seconds of silence after.
 
         `vet` is told the number of samples before the engine works on them, and may raise.
         """
@@ -102,9 +102,10 @@ class ClipCache:
             return await self._encoding.join(key)
         return await self._encoding.share(key, lambda: self._encode(key, samples))
 
-    async def _decode(self, file: bytes, rate: int, field: str) -> Samples:
+    async def _decode(self, file: bytes | Sequence[bytes], rate: int, field: str) -> Samples:
         with self._engine.holding_place():
-            return await clips.load_async(file, rate, field)
+            files = [file] if isinstance(file, bytes) else file
+            return np.concatenate([await clips.load_async(each, rate, field) for each in files])
 
     async def _encode(self, key: _Key, samples: Samples) -> EncodedClip:
         encoded = await self._engine.encode(key, samples, checkpoint=key[0])

@@ -1,6 +1,7 @@
 """Tells when a model has stopped before the end of its text, and what it did not say."""
 
 import re
+from dataclasses import replace
 from itertools import accumulate
 
 from motet.text.segment import Segment
@@ -26,9 +27,7 @@ def is_too_short(seconds: float, text: str, rules: TextRules) -> bool:
 
 def sentences(text: str, rules: TextRules) -> list[str]:
     """Split a segment's text. Each sentence gets the model's tags that apply to it."""
-    plain = TextRules(
-        max(1, weight(text)), False, rules.tags, rules.lasting_tags, True, language=rules.language
-    )
+    plain = replace(rules, size=max(1, weight(text)), raw=False, plain=True, lexicons=())
     segmenter = Segmenter(plain, "sentence")
     segmenter.write(text)
     segmenter.flush()

@@ -40,14 +40,15 @@ async def preview(resolved: ResolvedRequest, text: str) -> Preview:
         if shown and not segment.text and shown[-1].turn == turn:
             shown[-1].pause_after += segment.pause_after
             continue
-        shown.append(
+        shown += (
             PreviewSegment(
-                text=segment.text,
-                start=segment.start,
-                end=segment.end,
-                pause_after=segment.pause_after,
-                voice=resolved.for_segment(segment).voice if resolved.turns else None,
-                turn=turn,
+                text=part.text,
+                start=part.start,
+                end=part.end,
+                pause_after=part.pause_after,
+                voice=resolved.for_segment(part).voice if resolved.turns else None,
+                turn=part.turn if resolved.turns else None,
             )
+            for part in segment.parts or [segment]
         )
     return Preview(segments=shown)

@@ -14,6 +14,7 @@ from motet.audio.formats import (
     default_rate,
 )
 from motet.errors import RequestError, explain, invalid
+from motet.models.prompt import MOST_SPEAKERS
 from motet.text.invisible import mark_lost_halves
 from motet.text.tags import LONGEST_PAUSE
 from motet.voices.settings import MAX_NOTE, Language, Note, Pronunciations, Speed, Volume
@@ -46,6 +47,17 @@ _Count = Annotated[int, Field(ge=1)]
 
 def _mend(text: object) -> object:
     return mark_lost_halves(text) if isinstance(text, str) else text
+
+
+class Reference(BaseModel):
+    """The clip of one speaker."""
+
+    model_config = ConfigDict(strict=True, frozen=True, use_attribute_docstrings=True)
+
+    audio_path: str
+    """A clip of 1 to 30 s, as base64 or a `data:` URI."""
+    text: Note | None = None
+    """The clip's transcript."""
 
 
 class Options(BaseModel):
@@ -83,6 +95,8 @@ class Options(BaseModel):
     """A clip of 1 to 30 s to clone, as base64 or a `data:` URI; also a list of one `references`."""
     ref_text: Note | None = None
     """The clip's transcript."""
+    references: Annotated[list[Reference], Field(max_length=MOST_SPEAKERS)] | None = None
+    """MOSS-TTSD takes one for each of `[S1]`, `[S2]` and so on. Other models take only one."""
     x_vector_only_mode: bool | None = None
     """Clone from the speaker embedding alone. True when there is no transcript."""
     task_type: str | None = Field(None, max_length=100)
@@ -146,7 +160,7 @@ class Options(BaseModel):
         is_bulky = self.ref_audio is not None or self.pronunciations or self.model_extra
         if not is_bulky and len(self.model or "") <= MAX_NOTE:
             return self
-        kept = vars(self) | {"ref_audio": None, "model": None, "pronunciations": None}
+        kept = vars(self) | dict.fromkeys(("ref_audio", "references", "model", "pronunciations"))
         return self.model_construct(**kept)
 
     def _check(self) -> None:
@@ -156,6 +170,8 @@ class Options(BaseModel):
             check_bit_rate(self.response_format, self.rate, self.bit_rate)
         if self.ref_text and self.ref_audio is None:
             raise invalid("ref_text", "it is the transcript of 'ref_audio', which is missing")
+        if len({each.text is None for each in self.references or ()}) > 1:
+            raise invalid("references", "give 'text' for every clip, or for none")
         if self.raw and self.pronunciations:
             raise invalid("pronunciations", "'raw' gives the model the text as it is written")
 
@@ -222,6 +238,8 @@ class SpeechRequest(Options):
             raise invalid("turns", "it takes the place of 'input', so give only one of them")
         if self.raw or self.duration_tokens:
             raise invalid("turns", "'raw' and 'duration_tokens' allow only one generation")
+        if self.references:
+            raise invalid("references", "with 'turns', store each clip and name it in 'voice'")
         if len(self.text) > MAX_INPUT:
             message = f"'turns' has more than {MAX_INPUT:,} characters. Send it in parts."
             raise RequestError("input_too_long", message, "turns")
@@ -265,20 +283,29 @@ def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
         case "response_format", "ulaw":
             return [(name, "mulaw")]
         case "references", _:
-            return _reference(value)
+            return _references(value)
         case "do_sample", _ if not isinstance(value, bool):
             raise invalid(name, "it should be a valid boolean")
     return [] if key in _REFUSED_WHEN_TRUE else [(name, value)]
 
 
-def _reference(references: object) -> list[tuple[str, Any]]:
-    match references:
-        case []:
-            return []
-        case [dict(item)]:
-            given = {key: value for key, value in item.items() if value is not None}
-        case _:
-            raise invalid("references", "it should be a list of one object")
+def _references(references: object) -> list[tuple[str, Any]]:
+    """The first is also `ref_audio` and `ref_text`. Only several remain as `references`."""
+    if not (
+        isinstance(references, list | tuple)
+        and len(references) <= MOST_SPEAKERS
+        and all(isinstance(item, dict) for item in references)
+    ):
+        raise invalid("references", f"it should be a list of at most {MOST_SPEAKERS} objects")
+    meanings = [_reference(item) for item in references]
+    if len(meanings) < 2:
+        return meanings[0] if meanings else []
+    items = [{"audio_path": m["ref_audio"], "text": m.get("ref_text")} for m in map(dict, meanings)]
+    return [("references", items), *meanings[0]]
+
+
+def _reference(item: dict[str, Any]) -> list[tuple[str, Any]]:
+    given = {key: value for key, value in item.items() if value is not None}
     if "vq_codes" in given:
         raise RequestError("unsupported_parameter", "'vq_codes' is not supported.", "references")
     clips = [("ref_audio", given[key]) for key in _CLIP_KEYS if key in given]

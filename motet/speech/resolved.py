@@ -8,7 +8,7 @@ from motet.errors import RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Ids, Prompt, SamplingParams, Script
 from motet.speech.request import Options, SpeechRequest
 from motet.speech.speaker import InventedSpeaker
-from motet.text.dialogue import DialogueSegmenter, TurnText
+from motet.text.dialogue import DialogueSegmenter, TurnPacker, TurnText
 from motet.text.segment import Segment
 from motet.text.segmenter import Segmenter, TextRules
 from motet.text.splitter import Granularity
@@ -49,6 +49,8 @@ class ResolvedRequest:
     speaker: InventedSpeaker = field(default_factory=InventedSpeaker)
     turns: tuple["ResolvedTurn", ...] = ()
     """The turns of a dialogue. The other fields are then those of its first turn."""
+    packs_turns: bool = False
+    """Its turns share one script, so that several of them can be spoken in one generation."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -91,11 +93,17 @@ class ResolvedRequest:
     def for_segment(self, segment: Segment) -> "ResolvedRequest":
         return self.turns[segment.turn].resolved if self.turns else self
 
-    def read(self, text: str, granularity: Granularity) -> Segmenter | DialogueSegmenter:
+    def read(
+        self, text: str, granularity: Granularity
+    ) -> Segmenter | DialogueSegmenter | TurnPacker:
         """Start the text stage on a whole text, or on the turns of a dialogue."""
         if self.turns:
-            texts = [TurnText(t.text, t.resolved.text_rules, t.pause_after) for t in self.turns]
-            return DialogueSegmenter(texts, granularity)
+            texts = [
+                TurnText(t.text, t.resolved.text_rules, t.pause_after, t.speaker)
+                for t in self.turns
+            ]
+            turns = DialogueSegmenter(texts, granularity)
+            return TurnPacker(turns, self.text_rules) if self.packs_turns else turns
         segmenter = Segmenter(self.text_rules, granularity)
         segmenter.write(text)
         segmenter.flush()
@@ -105,7 +113,7 @@ class ResolvedRequest:
         """How text that arrives piece by piece is cut, if `asked` is allowed."""
         unsplit = self.text_rules.size is None
         if asked is None:
-            return "none" if unsplit or self.capabilities.designs_voices else "sentence"
+            return "none" if unsplit or not self.text_rules.pauses_split else "sentence"
         if unsplit and asked != "none":
             raise invalid("split_granularity", "with 'raw' or 'duration_tokens' it must be none")
         if asked == "token" and not self.capabilities.takes_live_text:
@@ -132,6 +140,8 @@ class ResolvedTurn:
     resolved: ResolvedRequest
     text: str
     pause_after: float
+    speaker: int = 1
+    """The number in its tag, on a model that reads speaker tags."""
 
 
 def apply_voice_settings(
@@ -156,6 +166,8 @@ def apply_voice_settings(
 
 
 def check_support(options: Options, capabilities: Capabilities) -> None:
+    if options.references and not capabilities.reads_speaker_tags:
+        raise invalid("references", "this model takes a list of one object")
     values = dict(vars(options))
     for name in options.model_fields_set & _MODEL_DEPENDENT.keys():
         if name not in capabilities.supports and values[name] != _MODEL_DEPENDENT[name]:

@@ -27,6 +27,7 @@ _TAKEN_BY = {
     "x_vector_only_mode": "qwen-1.7b-base",
     "instructions": "qwen-1.7b",
     "duration_tokens": "moss",
+    "references": "moss-dialogue",
 }
 """The fields that ask for a feature, each with a published checkpoint that has it."""
 

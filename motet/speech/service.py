@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,12 +12,13 @@ from motet.audio.formats import AudioSpec
 from motet.engine.client import Checkpoint, Engine
 from motet.errors import FULL, RequestError, invalid, unsupported
 from motet.models.prompt import Capabilities, Script
+from motet.speech import cast
 from motet.speech.admission import EncodingAdmission
 from motet.speech.clip_cache import ClipCache
 from motet.speech.encode_queue import EncodeQueue
 from motet.speech.events import Audio
 from motet.speech.output import Output, Packaging
-from motet.speech.request import Options, SpeechRequest, Turn
+from motet.speech.request import Options, Reference, SpeechRequest, Turn
 from motet.speech.resolved import (
     ResolvedRequest,
     ResolvedTurn,
@@ -32,6 +33,7 @@ from motet.speech.utterance import Utterance
 from motet.text.languages import find_language
 from motet.text.pronunciations import Lexicon
 from motet.text.segmenter import TextRules
+from motet.text.speakers import disarm_transcript, highest_speaker
 from motet.text.splitter import SEGMENT_SIZE, Granularity
 from motet.voices.catalog import Voices
 from motet.voices.store import VoiceStore
@@ -110,7 +112,56 @@ class SpeechService:
             lexicons = (own,)
         if isinstance(options, SpeechRequest) and options.turns:
             return await self._resolve_dialogue(options, options.turns, lexicons, for_preview)
+        if options.references:
+            return await self._resolve_references(
+                options, options.references, lexicons, for_preview
+            )
         return await self._resolve_voice(options, lexicons, for_preview)
+
+    async def _resolve_references(
+        self,
+        options: Options,
+        references: list[Reference],
+        lexicons: tuple[Lexicon, ...],
+        for_preview: bool,
+    ) -> ResolvedRequest:
+        voices, files = [], []
+        for index, each in enumerate(references):
+            own = options.model_copy(update={"ref_audio": each.audio_path, "ref_text": each.text})
+            try:
+                voices.append(await self._resolve_voice(own, lexicons, for_preview))
+            except RequestError as error:
+                if error.param != "ref_audio":
+                    raise
+                message = f"In references[{index}]: {error}"
+                raise RequestError(error.code, message, "references") from None
+            files.append(await asyncio.to_thread(clips.from_base64, each.audio_path))
+        invents = not voices[0].text_rules.pauses_split
+        return (await self._share_script(voices, files, invents, for_preview))[0]
+
+    async def _share_script(
+        self,
+        voices: Sequence[ResolvedRequest],
+        files: Sequence[bytes],
+        invents: bool,
+        for_preview: bool,
+    ) -> list[ResolvedRequest]:
+        """Give the voices one script that has them all. With `invents`, a speaker has no clip."""
+        first, cache = voices[0], None if for_preview else self.clips
+        script = await cast.script_for_all(
+            voices, files, cache, _padding(first.script, first.options)
+        )
+        context = self.engine.context(first.checkpoint)
+        size = _segment_size(first.capabilities, context, script, first.options, 0, invents)
+        return [
+            replace(
+                voice,
+                script=script,
+                text_rules=replace(voice.text_rules, size=size, pauses_split=not invents),
+                anchor_frames=0,
+            )
+            for voice in voices
+        ]
 
     async def _resolve_dialogue(
         self, options: Options, turns: list[Turn], lexicons: tuple[Lexicon, ...], for_preview: bool
@@ -140,7 +191,38 @@ class SpeechService:
         first = resolved_turns[0].resolved
         if len({each.capabilities.sample_rate for each in speakers.values()}) > 1:
             raise invalid("turns", "its voices belong to checkpoints with different sample rates")
-        return replace(first, ignored=tuple(ignored), turns=tuple(resolved_turns))
+        dialogue = replace(first, ignored=tuple(ignored), turns=tuple(resolved_turns))
+        if not first.capabilities.reads_speaker_tags:
+            return dialogue
+        return await self._with_speaker_tags(dialogue, options, turns, for_preview)
+
+    async def _with_speaker_tags(
+        self, dialogue: ResolvedRequest, options: Options, turns: list[Turn], for_preview: bool
+    ) -> ResolvedRequest:
+        """Translate the turns into one tagged script. If they do not fit one, they stay apart."""
+        # A speaker is a stored voice, an invented one with a name, or (None) the request's clip.
+        names: list[str | None] = []
+        for turn, own in zip(turns, dialogue.turns, strict=True):
+            name = own.resolved.voice if own.resolved.script.clip else turn.voice or options.voice
+            names.append(None if options.ref_audio and turn.voice is None else name)
+        voices = dict(zip(names, (turn.resolved for turn in dialogue.turns), strict=True))
+        if not cast.can_share_a_generation([turn.resolved for turn in dialogue.turns], len(voices)):
+            return dialogue
+        cloned = [name for name, voice in voices.items() if voice.script.clip]
+        order = cloned + [name for name in voices if name not in cloned]
+        files = [
+            (await self.voices.with_clip(name))[1]
+            if name
+            else await asyncio.to_thread(clips.from_base64, options.ref_audio or "")
+            for name in cloned
+        ]
+        invents = len(cloned) < len(order)
+        shared = await self._share_script([voices[n] for n in order], files, invents, for_preview)
+        tagged = tuple(  # The model times the change of speaker, so no pause is added by default.
+            ResolvedTurn(shared[index], turn.input, turn.pause_after or 0.0, index + 1)
+            for turn, index in zip(turns, map(order.index, names), strict=True)
+        )
+        return replace(tagged[0].resolved, ignored=dialogue.ignored, turns=tagged, packs_turns=True)
 
     async def _resolve_voice(
         self, options: Options, lexicons: tuple[Lexicon, ...], for_preview: bool
@@ -198,16 +280,18 @@ class SpeechService:
             )
             raise RequestError("voice_required", message, "instructions")
         invents = voice is None and script.clip is None and "ref_audio" in capabilities.supports
-        anchor = anchor_frames(capabilities, context) if invents else 0
+        anew = _invents_anew(capabilities, script, options)
+        anchor = anchor_frames(capabilities, context) if invents and not anew else 0
         rules = TextRules(
-            _segment_size(capabilities, context, script, options, anchor),
+            _segment_size(capabilities, context, script, options, anchor, anew),
             options.raw,
             capabilities.tags,
             capabilities.lasting_tags,
             plain=options.text_format == "plain",
             lexicons=lexicons + self._lexicons,
             language=language,
-            pauses_split=not (capabilities.designs_voices or options.duration_tokens),
+            pauses_split=not (anew or options.duration_tokens),
+            speaker_tags=capabilities.reads_speaker_tags,
         )
         sampling = choose_sampling(options, capabilities)
         return ResolvedRequest(
@@ -317,21 +401,45 @@ def _transcribed(
     # A model that continues the clip cannot say how much of a duration is the clip's.
     unused = options.x_vector_only_mode or options.duration_tokens
     used = "ref_text" in checkpoint.capabilities.supports and not unused
+    if transcript and checkpoint.capabilities.reads_speaker_tags and not options.raw:
+        transcript = disarm_transcript(transcript)
     return replace(script, ref_text=transcript if used else None)
 
 
+def _invents_anew(capabilities: Capabilities, script: Script, options: Options) -> bool:
+    """Whether each generation has a new speaker, so that the text is best kept in one piece.
+
+    An anchor cannot keep the speakers of a tagged text, because it would hold several of them.
+    """
+    is_whole = isinstance(options, SpeechRequest)
+    if not capabilities.reads_speaker_tags or (is_whole and options.turns):
+        return capabilities.designs_voices
+    with_clips = len(options.references) if options.references else int(script.clip is not None)
+    return highest_speaker(options.input if is_whole else "") > with_clips
+
+
 def _segment_size(
-    capabilities: Capabilities, context: int, script: Script, options: Options, anchor: int
+    capabilities: Capabilities,
+    context: int,
+    script: Script,
+    options: Options,
+    anchor: int,
+    anew: bool,
 ) -> int | None:
     """The usual size, or less where the context would not hold so much text and its speech."""
     if options.raw or options.duration_tokens:
         return None
     notes = len(script.instructions or "") + len(script.ref_text or "")
     clip = len(script.clip.codes) if script.clip else anchor
+    for speaker in script.speakers:
+        notes += len(speaker.transcript or "")
+        clip += len(speaker.clip.codes) + capabilities.extra_steps
+    if capabilities.reads_speaker_tags and script.ref_text:  # One clip is cloned and continued.
+        clip *= 2
     taken = _TEMPLATE_POSITIONS + notes * _TOKENS_A_CHARACTER + clip + 2 * capabilities.extra_steps
     cost = _TOKENS_A_CHARACTER + 1 / (_CHARACTERS_A_SECOND * capabilities.frame_seconds)
     fits = max(_SMALLEST_SEGMENT, int((context - taken) / cost))
-    return fits if capabilities.designs_voices else min(fits, SEGMENT_SIZE)
+    return fits if anew else min(fits, SEGMENT_SIZE)
 
 
 def _unpack(uri: str) -> tuple[bytes, str]:

@@ -400,6 +400,8 @@ class MarkupReader(Rewriter):
                 target = self._match(_LINK_TARGET, landmark.start(), _LONGEST_ADDRESS)
                 if target is None or (is_index and "://" not in target[0]):  # as in calls[0](x)
                     return False
+                if self._model_tags and self._model_tags.fullmatch(target[0][1:]):  # [laugh][S2]
+                    return False
                 self._open_links += 1
                 self._begin_speech()
                 self._replace(start + 1)
@@ -417,6 +419,10 @@ class MarkupReader(Rewriter):
     def _read_bracket_tag(self) -> bool:
         if pause := self._match(tags.BRACKET_PAUSE):
             self._pause(pause.end(), tags.pause_seconds(pause["time"]))
+            return True
+        if self._model_tags and (tag := self._match(self._model_tags)):
+            self._begin_speech()
+            self._copy(tag.end())
             return True
         name = self._match(_BRACKETED_NAME) if self._silent_tags else None
         if name and name[1] in self._silent_tags:

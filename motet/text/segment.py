@@ -1,7 +1,7 @@
 """The unit of speech: what one generation says, and where that stands in the caller's text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from motet.text.spoken import tidy_spaces
 from motet.text.words import Trace, Word
@@ -28,6 +28,8 @@ class Segment:
     """The model's tags from earlier segments, with which `text` begins."""
     turn: int = 0
     """In a dialogue, the turn that it belongs to."""
+    parts: tuple["Segment", ...] = ()
+    """Its piece of each turn, if it has several. Its own span and turn are those of the first."""
 
     @property
     def own_text(self) -> str:
@@ -35,7 +37,16 @@ class Segment:
 
     def words(self) -> list[Word]:
         """Map the spoken text back to the caller's words. This runs only when it is asked for."""
-        return self._trace().words(self.pauses_within)
+        if not self.parts:
+            return self._trace().words(self.pauses_within)
+        words: list[Word] = []
+        pause = 0.0
+        for part in self.parts:
+            for word in part.words():
+                words.append(replace(word, pause_before=word.pause_before + pause))
+                pause = 0.0
+            pause += part.pause_after
+        return words
 
     def _trace(self) -> Trace:
         return self.trace or Trace(self.written, self.start, self.written)

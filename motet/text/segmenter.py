@@ -18,6 +18,7 @@ from motet.text.pronunciations import Lexicon, Pronouncer
 from motet.text.reasoning import OpeningReasoning
 from motet.text.rewriter import Edits, Rewriter
 from motet.text.segment import Segment
+from motet.text.speakers import CarriedSpeaker
 from motet.text.splitter import Granularity, Splitter
 from motet.text.spoken import PAUSE, has_words, tidy_spaces
 from motet.text.words import Trace
@@ -46,6 +47,8 @@ class TextRules:
     language: str | None = None
     pauses_split: bool = True
     """A pause ends its segment. Otherwise it is one of the segment's `pauses_within`."""
+    speaker_tags: bool = False
+    """The model's tags choose the speaker, so each segment must open with one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +89,7 @@ class Segmenter:
         self._cleaned = ""
         """The passes' output that the splitter has not seen yet, because a pause comes first."""
         self._flushing = False
-        self._carried_tags = _CarriedTags(rules)
+        self._carried_tags = CarriedSpeaker() if rules.speaker_tags else _CarriedTags(rules)
         self._budget = budget or Budget()
 
     @property

@@ -34,7 +34,8 @@ CUSTOM, SMALL, BASE, DESIGN = (
 )
 HIGGS, MOSS = FIXTURES / "higgs-tts/tiny-tied", FIXTURES / "moss-tts/tts-6"
 MOSS_DESIGN = FIXTURES / "moss-tts/voice-generator"
-CODECS = dict.fromkeys([MOSS, MOSS_DESIGN], str(FIXTURES / "moss-tts/codec"))
+MOSS_DIALOGUE = FIXTURES / "moss-tts/ttsd"
+CODECS = dict.fromkeys([MOSS, MOSS_DESIGN, MOSS_DIALOGUE], str(FIXTURES / "moss-tts/codec"))
 
 
 def tone(seconds, dbfs=-12, hertz=200, rate=RATE):

@@ -68,7 +68,7 @@ def test_other_spellings_mean_the_same(given, meant):
         ({"stream": False, "stream_format": "sse"}, "invalid_value", "stream_format"),
         ({"response_format": "opus", "sample_rate": 44100}, "invalid_value", "sample_rate"),
         ({"ref_text": "Hello."}, "invalid_value", "ref_text"),
-        ({"references": [{"audio": URI}] * 2}, "invalid_value", "references"),
+        ({"references": [{"audio": URI}] * 6}, "invalid_value", "references"),
         ({"references": [{"path": URI}]}, "invalid_value", "references"),
         ({"speaker_embedding": [0.1]}, "unsupported_parameter", "speaker_embedding"),
         ({"extra_params": {"ignore_eos": True}}, "unsupported_parameter", "ignore_eos"),

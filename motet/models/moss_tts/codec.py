@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import TypeAlias
 
 import torch
@@ -21,6 +22,8 @@ from motet.models.prompt import EncodedClip, Ids
 
 CLIP_LEVEL_DB = -20.0
 MAX_GAIN_DB = 3.0
+ATTENTION_BLOCK_FRAMES = 400
+"""One clip fits in a block. Joined clips take several, so their memory grows only linearly."""
 
 Ropes: TypeAlias = Callable[[TransformerConfig], Tensor]
 
@@ -102,12 +105,15 @@ class MossClipEncoder(ClipEncoder):
 
 
 class _OneRun(Rows):
-    """The rows of one stream, from position 0. Their block is known without reading the device."""
+    """The rows of one stream, from position 0. Their blocks are known without reading the device."""
 
     @cached_property
     def blocks(self) -> list[Block]:
         count, zero = len(self.positions), self.positions[:1].long()
-        return [Block(slice(0, count), 1, count, slots=zero, starts=zero, end=count)]
+        return [
+            Block(slice(start, end), 1, end - start, slots=zero, starts=zero + start, end=end)
+            for start, end in pairwise([*range(0, count, ATTENTION_BLOCK_FRAMES), count])
+        ]
 
 
 def _levelled(samples: Tensor, length: Tensor) -> Tensor:

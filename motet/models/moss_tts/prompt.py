@@ -12,6 +12,7 @@ from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.tidy import tidy
 from motet.models.moss_tts.voice_generator import clean_description, clean_text
 from motet.models.prompt import (
+    SPEAKER_TAG,
     Capabilities,
     EncodedClip,
     Ids,
@@ -189,7 +190,7 @@ class TtsdPrompter(MossPrompter):
             sampling=TTSD_SAMPLING,
             supports=SUPPORTS - {"duration_tokens"} | {"references"},
             languages=TTSD_LANGUAGES,
-            tags=ttsd.SPEAKER_TAG,
+            tags=SPEAKER_TAG,
         )
 
     def prompt(self, script: Script) -> Prompt:

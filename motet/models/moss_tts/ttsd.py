@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-MOST_SPEAKERS = 5
-SPEAKER_TAG = re.compile(r"\[S\d+\]")
+from motet.models.prompt import MOST_SPEAKERS, SPEAKER_TAG
 
 _BARE_NUMBER = re.compile(r"\[(\d+)\]")
 _DELETED = dict.fromkeys(map(ord, '【】《》（）『』「」"-_“”～~‘’'))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from motet.models.clip_encoder import whole_length
+from motet.models.moss_tts import codec
 from tests.goldens import cases_of
 from tests.models import driving
 
@@ -19,6 +20,15 @@ def test_clips_encode_as_in_the_official_codec(case):
     latent = encode.latent(clip, whole_length(clip))
     np.testing.assert_allclose(latent, case.tensors["ref_latent"], atol=1e-5)
     np.testing.assert_array_equal(encode(case.clip_samples).codes, case.tensors["ref_codes"])
+
+
+def test_a_long_clip_is_encoded_in_blocks_as_it_is_in_one_piece(monkeypatch):
+    case = next(case for case in CASES if case.clip_path)
+    encode = driving.load(case.checkpoint)[1].encode
+    clip = torch.from_numpy(np.resize(case.clip_samples, 12 * 24000))  # longer than the window
+    whole = encode.latent(clip, whole_length(clip))
+    monkeypatch.setattr(codec, "ATTENTION_BLOCK_FRAMES", 17)
+    np.testing.assert_allclose(encode.latent(clip, whole_length(clip)), whole, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
