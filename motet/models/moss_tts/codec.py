@@ -105,7 +105,7 @@ class MossClipEncoder(ClipEncoder):
 
 
 class _OneRun(Rows):
-    """The rows of one stream, from position 0. Their blocks are known without reading the device."""
+    """The rows of one stream, from position 0. Its blocks are known without reading the device."""
 
     @cached_property
     def blocks(self) -> list[Block]:
