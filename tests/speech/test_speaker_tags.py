@@ -139,3 +139,8 @@ async def test_a_refusal_names_its_field(model, fields, param):
     with pytest.raises(RequestError) as refusal:
         await scripted(model=model).resolve(SpeechRequest.parse({"input": "Hi.", **fields}))
     assert refusal.value.param == param
+
+
+async def test_signs_ranges_and_apostrophes_outlast_the_normaliser(service):
+    await speak(service, input="We’ll have -5 for 3-5 days.")
+    assert texts(service) == ["[S1]We'll have \N{MINUS SIGN}5 for 3\N{EN DASH}5 days."]

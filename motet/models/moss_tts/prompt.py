@@ -198,7 +198,8 @@ class TtsdPrompter(MossPrompter):
         if script.clip and not speakers:
             speakers = (SpeakerClip(script.clip, script.ref_text),)
         transcripts = [each.transcript for each in speakers if each.transcript]
-        text = ttsd.whole_text(transcripts, script.text)
+        text = ttsd.protect_meaning(script.text) if script.markup_free else script.text
+        text = ttsd.whole_text(transcripts, text)
         clips: list[EncodedClip | None] = [each.clip for each in speakers]
         if clips:
             clips += [None] * (ttsd.highest_speaker(text) - len(clips))

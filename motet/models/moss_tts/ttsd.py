@@ -12,6 +12,18 @@ _LAUGH = re.compile(r"\bha(?:\s*ha)+\b", re.IGNORECASE)
 _LIKE_A_COMMA = re.compile(r"\.\.\.|[⸺―—…；：、]")
 _PUNCTUATION_RUN = re.compile(r"[，。？！,.?!]+")
 _FINAL_STOPS = {"，": "。", ",": "."}
+_MEANINGFUL_MARKS = (
+    (re.compile(r"(?<=\w)’(?=\w)"), "'"),
+    (re.compile(r"(?<=\d)[-~～](?=\d)"), "\N{EN DASH}"),
+    (re.compile(r"(?<![\w-])-(?=\d)"), "\N{MINUS SIGN}"),
+)
+
+
+def protect_meaning(text: str) -> str:
+    """Respell the marks that `normalise` must not delete: `3-5` would become 35, and `-5` 5."""
+    for mark, spelling in _MEANINGFUL_MARKS:
+        text = mark.sub(spelling, text)
+    return text
 
 
 def whole_text(transcripts: Sequence[str], text: str) -> str:

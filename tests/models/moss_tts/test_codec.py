@@ -39,5 +39,9 @@ def test_any_chunking_in_any_company_gives_the_official_waveform(checkpoint, see
     streams = [case.tensors["codes"] for case in cases]
     waveforms = driving.decode(loaded.codec, hop, streams, random.Random(seed))
     for case, waveform in zip(cases, waveforms, strict=True):
-        unheard = len(case.tensors["ref_codes"]) + 1 if "ref_text" in case.request else 0
+        unheard = (
+            len(case.tensors["ref_codes"]) + 1
+            if ("ref_text" in case.request or case.references)
+            else 0
+        )
         np.testing.assert_allclose(waveform[unheard * hop :], case.tensors["waveform"], atol=1e-5)
