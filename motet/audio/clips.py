@@ -69,7 +69,7 @@ def from_base64(text: str) -> bytes:
         raise refusal from None
 
 
-def load(clip: bytes, rate: int, field: str) -> Samples:
+def load(clip: bytes, rate: int, field: str, shortest: float = MIN_CLIP_SECONDS) -> Samples:
     """Decode a clip to mono at `rate`. It blocks. An error has `field` as its `param`."""
     if len(clip) > MAX_CLIP_BYTES:
         raise _refuse(f"is larger than {MAX_CLIP_BYTES >> 20} MiB", field)
@@ -77,15 +77,17 @@ def load(clip: bytes, rate: int, field: str) -> Samples:
         try:
             with closing(read(clip)) as blocks, np.errstate(all="ignore"):
                 samples = _choose_mix(_resample(_within_limits(blocks, field), rate))
-            return _set_level(samples, rate, field)
+            return _set_level(samples, rate, field, shortest)
         except _Unreadable:
             continue
     raise _refuse("cannot be decoded. Use WAV, FLAC, MP3, Ogg, M4A or WebM", field)
 
 
-async def load_async(clip: bytes, rate: int, field: str) -> Samples:
+async def load_async(
+    clip: bytes, rate: int, field: str, shortest: float = MIN_CLIP_SECONDS
+) -> Samples:
     """Run `load` in one of a few threads. Raises `overloaded` when too many clips are waiting."""
-    return await asyncio.wrap_future(_queue_of(os.getpid()).submit(clip, rate, field))
+    return await asyncio.wrap_future(_queue_of(os.getpid()).submit(clip, rate, field, shortest))
 
 
 class _DecodingQueue:
@@ -95,12 +97,12 @@ class _DecodingQueue:
         self._threads = ThreadPoolExecutor(DECODING_THREADS, "motet-clip")
         self._sizes: dict[Future[Samples], int] = {}
 
-    def submit(self, clip: bytes, rate: int, field: str) -> Future[Samples]:
+    def submit(self, clip: bytes, rate: int, field: str, shortest: float) -> Future[Samples]:
         sizes = list(self._sizes.values())
         if len(sizes) >= MAX_WAITING_CLIPS or sum(sizes) >= MAX_WAITING_BYTES:
             message = "Too many clips are waiting to be decoded. Try again shortly."
             raise RequestError("overloaded", message)
-        future = self._threads.submit(load, clip, rate, field)
+        future = self._threads.submit(load, clip, rate, field, shortest)
         self._sizes[future] = len(clip)
         future.add_done_callback(self._sizes.pop)
         return future
@@ -156,10 +158,10 @@ def _choose_mix(blocks: Iterable[Samples]) -> Samples:
     return inverted if inverted.std() > 2 * plain.std() else plain
 
 
-def _set_level(samples: Samples, rate: int, field: str) -> Samples:
+def _set_level(samples: Samples, rate: int, field: str, shortest: float) -> Samples:
     """Refuse a clip that holds too little sound, and scale one that is far too loud or quiet."""
-    if len(samples) < MIN_CLIP_SECONDS * rate:
-        raise _refuse(f"is shorter than {MIN_CLIP_SECONDS:.0f} s", field)
+    if len(samples) < shortest * rate:
+        raise _refuse(f"is shorter than {shortest:g} s", field)
     peak = np.abs(samples).max()
     if not np.isfinite(peak):
         raise _refuse("holds samples that are not numbers", field)

@@ -21,6 +21,7 @@ async def script_for_all(
     files: Sequence[bytes],
     cache: ClipCache | None,
     padding: float,
+    shortest: float,
 ) -> Script:
     """Make the voices `[S1]`, `[S2]` and so on. Those with clips come first, and have `files`.
 
@@ -41,6 +42,6 @@ async def script_for_all(
     else:
         digest = await asyncio.to_thread(lambda: "+".join(map(clips.digest, files)))
         joined = await cache.encode(
-            checkpoint, files, digest, padding, "references", lambda _: None
+            checkpoint, files, digest, padding, "references", lambda _: None, shortest
         )
     return replace(script, clip=joined, ref_text=None, speakers=speakers)

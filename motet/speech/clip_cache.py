@@ -79,6 +79,7 @@ class ClipCache:
         padding: float,
         field: str,
         vet: Callable[[int], None],
+        shortest: float = clips.MIN_CLIP_SECONDS,
     ) -> EncodedClip:
         """Encode a clip's file, or several end to end, with `padding` seconds of silence after.
 
@@ -89,7 +90,7 @@ class ClipCache:
         key, rate = (checkpoint.index, digest, padding), checkpoint.capabilities.sample_rate
         if key not in self._encoding.running:
             samples = await self._decoding.share(
-                (digest, rate, field), lambda: self._decode(file, rate, field)
+                (digest, rate, field, shortest), lambda: self._decode(file, rate, field, shortest)
             )
             samples = np.pad(samples, (0, round(padding * rate)))
             vet(len(samples))
@@ -102,10 +103,14 @@ class ClipCache:
             return await self._encoding.join(key)
         return await self._encoding.share(key, lambda: self._encode(key, samples))
 
-    async def _decode(self, file: bytes | Sequence[bytes], rate: int, field: str) -> Samples:
+    async def _decode(
+        self, file: bytes | Sequence[bytes], rate: int, field: str, shortest: float
+    ) -> Samples:
         with self._engine.holding_place():
             files = [file] if isinstance(file, bytes) else file
-            return np.concatenate([await clips.load_async(each, rate, field) for each in files])
+            return np.concatenate(
+                [await clips.load_async(each, rate, field, shortest) for each in files]
+            )
 
     async def _encode(self, key: _Key, samples: Samples) -> EncodedClip:
         encoded = await self._engine.encode(key, samples, checkpoint=key[0])

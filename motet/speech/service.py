@@ -41,6 +41,8 @@ from motet.voices.voice import Voice
 
 CLIP_PADDING_SECONDS = 0.5
 """Silence after a clip that the model will continue, so that it does not finish the last word."""
+SHORTEST_RAW_SPEAKER_SECONDS = 0.25
+"""A speaker's part in a recorded exchange can be a single word, which `raw` passes on as it is."""
 TURN_PAUSE_SECONDS = 0.3
 """The silence between two turns of a dialogue, unless the first of them names another."""
 
@@ -149,7 +151,11 @@ class SpeechService:
         """Give the voices one script that has them all. With `invents`, a speaker has no clip."""
         first, cache = voices[0], None if for_preview else self.clips
         script = await cast.script_for_all(
-            voices, files, cache, _padding(first.script, first.options)
+            voices,
+            files,
+            cache,
+            _padding(first.script, first.options),
+            _shortest_clip(first.capabilities, first.options),
         )
         context = self.engine.context(first.checkpoint)
         size = _segment_size(first.capabilities, context, script, first.options, 0, invents)
@@ -336,7 +342,8 @@ class SpeechService:
             checkpoint, script, options, voice.ref_text if voice else options.ref_text
         )
         rate = checkpoint.capabilities.sample_rate
-        samples = await clips.load_async(file, rate, "voice" if voice else "ref_audio")
+        shortest = _shortest_clip(checkpoint.capabilities, options)
+        samples = await clips.load_async(file, rate, "voice" if voice else "ref_audio", shortest)
         length = len(samples) + round(_padding(script, options) * rate)
         return replace(script, clip=checkpoint.prompter.blank_clip(length))
 
@@ -380,7 +387,13 @@ class SpeechService:
             )
 
         clip = await self.clips.encode(
-            checkpoint, file, digest, _padding(script, options), field, vet
+            checkpoint,
+            file,
+            digest,
+            _padding(script, options),
+            field,
+            vet,
+            _shortest_clip(checkpoint.capabilities, options),
         )
         return replace(script, clip=clip)
 
@@ -445,6 +458,11 @@ def _segment_size(
 def _unpack(uri: str) -> tuple[bytes, str]:
     file = clips.from_base64(uri)
     return file, clips.digest(file)
+
+
+def _shortest_clip(capabilities: Capabilities, options: Options) -> float:
+    is_raw_dialogue = options.raw and capabilities.reads_speaker_tags
+    return SHORTEST_RAW_SPEAKER_SECONDS if is_raw_dialogue else clips.MIN_CLIP_SECONDS
 
 
 def _padding(script: Script, options: Options) -> float:
