@@ -300,7 +300,8 @@ def _references(references: object) -> list[tuple[str, Any]]:
     meanings = [_reference(item) for item in references]
     if len(meanings) < 2:
         return meanings[0] if meanings else []
-    items = [{"audio_path": m["ref_audio"], "text": m.get("ref_text")} for m in map(dict, meanings)]
+    fields = [dict(each) for each in meanings]
+    items = [{"audio_path": each["ref_audio"], "text": each.get("ref_text")} for each in fields]
     return [("references", items), *meanings[0]]
 
 

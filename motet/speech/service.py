@@ -424,11 +424,11 @@ def _invents_anew(capabilities: Capabilities, script: Script, options: Options) 
 
     An anchor cannot keep the speakers of a tagged text, because it would hold several of them.
     """
-    is_whole = isinstance(options, SpeechRequest)
-    if not capabilities.reads_speaker_tags or (is_whole and options.turns):
+    whole = options if isinstance(options, SpeechRequest) else None
+    if not capabilities.reads_speaker_tags or (whole and whole.turns):
         return capabilities.designs_voices
     with_clips = len(options.references) if options.references else int(script.clip is not None)
-    return highest_speaker(options.input if is_whole else "") > with_clips
+    return highest_speaker(whole.input if whole else "") > with_clips
 
 
 def _segment_size(

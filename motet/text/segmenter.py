@@ -89,7 +89,9 @@ class Segmenter:
         self._cleaned = ""
         """The passes' output that the splitter has not seen yet, because a pause comes first."""
         self._flushing = False
-        self._carried_tags = CarriedSpeaker() if rules.speaker_tags else _CarriedTags(rules)
+        self._carried_tags: CarriedSpeaker | _CarriedTags = (
+            CarriedSpeaker() if rules.speaker_tags else _CarriedTags(rules)
+        )
         self._budget = budget or Budget()
 
     @property

@@ -125,7 +125,7 @@ class MossPrompter(Prompter):
         """All that follows the reference. The model was trained on the word None for a blank."""
         language = script.language and script.language.title().replace("Persian", "Persian (Farsi)")
         instructions, text = self._cleaned(script, text)
-        fields = {
+        fields: dict[str, object] = {
             "Instruction": instructions or None,
             "Tokens": script.duration_tokens,
             "Quality": None,
