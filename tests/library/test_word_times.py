@@ -1,5 +1,8 @@
 """The demo model's word times, against forced alignment by wav2vec2."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -49,9 +52,10 @@ NUMBERS = {"11": "eleven", "12": "twelve", "15": "fifteen", "30": "thirty"}
 
 @pytest.mark.parametrize("texts", [SENTENCES, PARAGRAPHS], ids=["sentences", "paragraphs"])
 def test_word_starts_are_close_to_forced_alignment(demo, texts):
+    with ThreadPoolExecutor(len(texts)) as pool:  # calls that overlap are batched
+        speeches = pool.map(partial(demo.say, language="en", seed=0, word_timestamps=True), texts)
     errors = []
-    for text in texts:
-        speech = demo.say(text, language="en", seed=0, word_timestamps=True)
+    for text, speech in zip(texts, speeches, strict=True):
         assert [word.word for word in speech.words] == text.split()
         reference = word_starts(speech.audio, [NUMBERS.get(word, word) for word in text.split()])
         errors += list(1000 * np.abs([word.start for word in speech.words] - reference))
