@@ -44,7 +44,7 @@ class Rig:
         }
         with torch.inference_mode():
             sources = [each.source for each in (checkpoint, *more)]
-            built = start_engine(Settings(**defaults | settings), sources, lambda: None)
+            built = start_engine(Settings(**defaults | patient | settings), sources, lambda: None)
         self.batcher, self.ready = built.batcher, built.ready
         self.scheduler = built.batcher.scheduler
         for costs in self.scheduler.costs.of:

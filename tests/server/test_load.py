@@ -80,7 +80,9 @@ def test_a_caller_that_expects_100_continue_gets_it(tiny_server):
         caller.sendall(f"{head}\r\n\r\n".encode())
         assert caller.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
         caller.sendall(b"{}")
-        assert b"missing_parameter" in caller.recv(999)  # in the head's own packet
+        response = http.client.HTTPResponse(caller)
+        response.begin()
+        assert b"missing_parameter" in response.read()
 
 
 def test_leaving_in_the_middle_of_the_body_ends_the_request(tiny_server):

@@ -37,7 +37,7 @@ def test_a_guard_stop_is_counted_and_reported(small_server):
     stops = small_server.metric("guard_stops_total")
     response = small_server.speak("a", seed=1, stream=False)
     assert response.headers["x-finish-reason"] == "guard"
-    assert small_server.metric("guard_stops_total") == stops + 1
+    assert small_server.metric("guard_stops_total") == stops + 2  # the retry is stopped too
 
 
 def test_the_docs_list_every_metric_and_no_other(small_server):

@@ -82,6 +82,7 @@ def test_every_format_has_the_length_of_pcm_as_bytes_events_and_a_file(small_ser
 def test_sound_leaves_while_the_generation_runs(small_server, format):
     with Caller(small_server, ENDLESS | {"response_format": format, "stream": True}) as caller:
         data = b"".join(caller.response.read1() for _ in range(3))
+        data += caller.response.read(caller.response.chunk_left or 0)  # the rest of a frame
         assert small_server.metric("requests_open") == 1
     assert np.abs(decode(data, format, 8000)[0]).max() > 0.001
 
