@@ -41,10 +41,11 @@ class Rig:
             "dtype": "float32",
             "max_streams": 12,
             "kv_cache_tokens": 4096,
+            "max_queue": None,  # on a slow machine, a job may wait longer than a server allows
         }
         with torch.inference_mode():
             sources = [each.source for each in (checkpoint, *more)]
-            built = start_engine(Settings(**defaults | patient | settings), sources, lambda: None)
+            built = start_engine(Settings(**defaults | settings), sources, lambda: None)
         self.batcher, self.ready = built.batcher, built.ready
         self.scheduler = built.batcher.scheduler
         for costs in self.scheduler.costs.of:
