@@ -1,5 +1,6 @@
 """Transcribe speech with Whisper, and count word errors as `motet check` does."""
 
+import os
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,8 @@ def _transcriber():
     try:
         return Transcriber()
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{MODEL} is neither cached nor reachable: {error}")
 
 

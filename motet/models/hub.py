@@ -67,6 +67,8 @@ def _ask_hub(repository: str, revision: str | None) -> None:
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _withheld(repository) from error
+    except (NotADirectoryError, PermissionError) as error:  # The token is kept beside the cache.
+        raise _unusable_cache(repository, error) from error
     except Exception as error:  # The types depend on which HTTP client the library uses.
         raise StartupError(
             f"{repository} is not in the cache, or only in part, and the Hugging Face Hub cannot "
@@ -76,7 +78,7 @@ def _ask_hub(repository: str, revision: str | None) -> None:
 
 
 def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
@@ -84,14 +86,20 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str]) ->
         raise _withheld(repository) from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise StartupError(
-                f"Cannot store {repository} in {constants.HF_HUB_CACHE}: {error.strerror}. "
-                "Make room there, make that folder writable, or set HF_HOME."
-            ) from error
+            raise _unusable_cache(repository, error) from error
         raise StartupError(
             f"The download of {repository} broke off ({type(error).__name__}). Run the command "
             "again to go on: the files that are complete are kept."
         ) from error
+
+
+def _unusable_cache(repository: str, error: OSError) -> StartupError:
+    from huggingface_hub import constants
+
+    return StartupError(
+        f"Cannot store {repository} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+        "Make room there, make that folder writable, or set HF_HOME."
+    )
 
 
 def _withheld(repository: str) -> StartupError:

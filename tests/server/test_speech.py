@@ -116,7 +116,7 @@ def test_several_segments_share_one_container(tiny_server):
     asked = {"input": "The taxi is here, and it waits for you by the door. " * 30, "seed": 1}
     pcm = tiny_server.speak(**asked).content
     wav = tiny_server.speak(response_format="wav", **asked).content
-    flac = tiny_server.speak(response_format="flac", **asked).content
+    flac = tiny_server.speak(response_format="flac", stream=True, **asked).content
     assert (wav.count(b"RIFF"), flac.count(b"fLaC")) == (1, 1)
     assert len(wav) - 44 == len(pcm) == 2 * len(decode(flac, "flac")[0])
 
