@@ -80,6 +80,9 @@ def test_the_command_line_keeps_a_described_speaker_as_a_clip(tmp_path):
     design = shutil.copytree(DEMO, tmp_path / "design")  # random weights stop within a second
     config = json.loads((design / "config.json").read_text())
     (design / "config.json").write_text(json.dumps(config | {"tts_model_type": "voice_design"}))
+    sampling = json.loads((design / "generation_config.json").read_text())
+    greedy = {"do_sample": False, "subtalker_dosample": False}  # the command takes no seed
+    (design / "generation_config.json").write_text(json.dumps(sampling | greedy))
     text = "Good morning. It is a lovely day."
     flags = ["--prompt", "Low.", "--keep-speaker", "--model", design, "--transcript", text]
     command = [sys.executable, "-m", "motet", "voices", "create", "ben", "--voices-dir", tmp_path]
