@@ -29,6 +29,9 @@ ENV HF_HOME=/var/lib/motet/models \
     MOTET_VOICES_DIR=/var/lib/motet/voices \
     MOTET_HOST=0.0.0.0 \
     MOTET_PORT=8000
+# The server cannot see where its port is published. Without a key, it therefore refuses browsers
+# that come under a foreign host name, unless this names another address.
+ENV MOTET_PUBLISHED_ON=127.0.0.1:8000
 # GKE mounts the NVIDIA driver here, and does not tell the loader.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # A new named volume takes its owner from the folder that it covers.
