@@ -34,7 +34,7 @@ class RequestError(MotetError):
 
 
 def refuse_windows() -> None:
-    """motet's processes pass sockets to each other in ways that only POSIX systems have."""
+    """Refuse to run on Windows. motet's processes pass sockets to each other, which needs POSIX."""
     if sys.platform == "win32":
         raise StartupError("Windows is not supported. Run motet inside WSL 2, which can use a GPU.")
 

@@ -17,7 +17,7 @@ _COUNTS = ("sentences", "characters", "words_per_second")
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """The default is one sentence over HTTP, in the workload's own format and voice."""
+    """One kind of request. The default is one sentence over HTTP, as the workload describes it."""
 
     name: str = ""
     """The traits as they were written."""

@@ -35,7 +35,7 @@ class Level:
         return (f"r{self.rate:g}" if self.rate else f"c{self.clients}") + self.kind.name
 
     def arrivals(self, rng: np.random.Generator) -> NDArray[np.float64]:
-        """Seconds from the start: a Poisson process, given that it makes its expected count.
+        """Draw the seconds at which requests arrive: a Poisson process with its expected count.
 
         Fixing the count means that even a short window offers the load that it is named for.
         """

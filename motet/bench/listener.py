@@ -35,7 +35,7 @@ class Outcome:
 
 
 class Listener:
-    """`format` is the one that was asked for, and `rate` is assumed until the server states one."""
+    """Plays one response. `rate` is assumed until the server states a sample rate."""
 
     _meter: Meter
 

@@ -37,13 +37,13 @@ _OPEN_FILES = 65_536
 
 
 def default_processes() -> int:
-    """A quarter of the cores: the server under test often needs the rest."""
+    """Take a quarter of the cores, because the server under test often needs the rest."""
     return min(max((os.cpu_count() or 1) // 4, 1), 8)
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """All that is the same at every level."""
+    """The settings that are the same at every level."""
 
     target: Target
     workload: Workload
@@ -54,7 +54,7 @@ class Load:
     """How many seconds streams may run on after a chain has ended. With None, they finish."""
 
     def shares(self, level: Level) -> int:
-        """The processes that take part. With rare requests each, they would keep no connection."""
+        """Count the processes that take part. With too many, idle connections would expire."""
         return min(self.processes, level.clients or math.ceil(level.rate / _RATE_A_PROCESS))
 
     def listener(self, request: Request, due: float, window: tuple[float, float]) -> Listener:
@@ -71,12 +71,12 @@ class _Share:
     """What one process saw of one mix."""
 
     outcomes: list[list[Outcome]]
-    """One list for each level."""
+    """This has one list for each level."""
     cores: float
 
 
 class LoadGenerator:
-    """Entering it starts the processes; they get ready in the background."""
+    """Runs loads. Entering it starts the client processes, which get ready in the background."""
 
     def __init__(self, load: Load) -> None:
         self._load = load
@@ -240,7 +240,7 @@ class _Sender:
 
 
 async def _sleep_until(moment: float, exactly: bool = False) -> None:
-    """A timer is rounded to a millisecond, so to be exact this spins through the last one."""
+    """Sleep until a moment. Timers are rounded, so `exactly` spins for the last millisecond."""
     while (left := moment - time.monotonic()) > 0:  # noqa: ASYNC110
-        # Linux lets a timer run over by a thousandth of its length, so none is long.
+        # Linux may let a timer run late by a thousandth of its length, so each sleep is short.
         await asyncio.sleep(min(left - 0.001 if exactly else max(left, 0.001), 0.05))

@@ -13,9 +13,9 @@ import numpy as np
 
 AUDIBLE_DBFS = -45.0
 MP3_PRIMING = 1105
-"""Samples before the first real one: LAME delays the audio by 576, and a decoder by 529."""
+"""This many samples come before the first real one: 576 from LAME, and 529 from a decoder."""
 AAC_PRIMING = 1024
-"""Samples before the first real one, from FFmpeg's encoder. ADTS does not state the number."""
+"""FFmpeg's encoder puts this many samples before the first real one. ADTS does not say so."""
 
 _AUDIBLE_POWER = (32768 * 10 ** (AUDIBLE_DBFS / 20)) ** 2
 _BLOCKS_A_SECOND = 100  # Sound is two loud windows of two blocks each, one block apart.
@@ -31,7 +31,7 @@ class Meter(ABC):
 
     def __init__(self, discard: float, rate: int, channels: int = 1) -> None:
         self.samples = 0
-        """All that have arrived in whole frames, the priming and the discarded ones included."""
+        """How many samples have arrived in whole frames, including priming and discarded ones."""
         self.onset: float | None = 0.0
         """The position of the first sound, in seconds. Only in PCM can silence be seen."""
         self._discard = discard
@@ -47,7 +47,7 @@ class Meter(ABC):
         return max(self.samples - skipped, 0) / self._rate
 
     def feed(self, data: bytes) -> None:
-        """Raises `WrongFormatError`."""
+        """Count more bytes of the stream. Raises `WrongFormatError`."""
         data = self._unread + data
         self._unread = data[self._read(data) :]
 
@@ -91,7 +91,7 @@ class PcmMeter(Meter):
         return len(data)
 
     def _header_size(self, data: bytes) -> int | None:
-        """Return None if more bytes are needed to tell."""
+        """Return the size of the WAV header: 0 if there is none, or None if it is incomplete."""
         if not b"RIFF".startswith(data[:4]):
             return 0
         file = io.BytesIO(b"RIFF\xff\xff\xff\xff" + data[8:])  # A stream's size means nothing.
@@ -107,7 +107,7 @@ class PcmMeter(Meter):
         return file.tell()
 
     def _find_onset(self, pcm: bytes) -> None:
-        """`pcm` ends with the latest byte."""
+        """Look for the first sound in `pcm`, which ends with the latest byte."""
         block = self._rate // _BLOCKS_A_SECOND * self._channels
         blocks = len(pcm) // (2 * block)
         if blocks < 3:

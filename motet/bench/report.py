@@ -32,7 +32,8 @@ class Result:
     def throughput(self) -> float:
         """The audio seconds a second of the files, if the load has any, or else of all levels.
 
-        Files arrive whole and late, so their figure is what the engine made for nobody else.
+        Files arrive whole and late, so their figure is all that the engine made, less what the
+        listeners received.
         """
         usage = self.summaries[0].usage
         if usage and usage.generated_audio_seconds_per_second is not None:
@@ -63,7 +64,7 @@ class Report:
 
     @property
     def _alone(self) -> list[Summary]:
-        """The levels whose figures are their own doing, since no other ran before or beside."""
+        """The levels that ran alone, with no other level beside them or chained to them."""
         return [result.summaries[0] for result in self.results if len(result.summaries) == 1]
 
     def measure(
@@ -168,7 +169,7 @@ class Report:
         return table
 
     def _plot(self, path: Path) -> None:
-        from matplotlib.figure import Figure  # Half a second that no other command should pay.
+        from matplotlib.figure import Figure  # It takes half a second, so it is imported late.
         from matplotlib.ticker import LogFormatter
 
         curves: dict[str, list[tuple[float, float, Summary]]] = {}

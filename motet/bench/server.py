@@ -32,7 +32,7 @@ def free_target() -> Target:
 def start_server(
     target: Target, arguments: Sequence[str], log_path: Path, cores: int | None
 ) -> Iterator[RunningServer]:
-    """Run `motet serve`. With `cores`, it has only so many from its first moment.
+    """Run `motet serve`. With `cores`, it is limited to that many cores from its start.
 
     The server chooses its number of workers as it starts. Taking cores from a running server would
     therefore measure a set-up that no small machine has.

@@ -17,15 +17,15 @@ from motet.errors import MotetError
 
 
 def random_checkpoint(name: str, home: Path) -> Path:
-    """Return its folder. It is built in another process, which frees the GPU when it ends."""
+    """Return the checkpoint's folder. Another process builds it, so that the GPU is free after."""
     folder = home / name
     if not folder.exists() and subprocess.call([*MOTET, "bench-checkpoint", name, folder]):
-        raise MotetError(f"The checkpoint {name} could not be built.")
+        raise MotetError(f"The checkpoint {name} could not be built. The cause is printed above.")
     return folder
 
 
 def serve_arguments(model: str | Path) -> list[str]:
-    """A random checkpoint keeps a separate codec in its own folder."""
+    """Return the arguments of `motet serve`. A random checkpoint may hold its codec in `codec/`."""
     codec = Path(model, "codec")
     return [str(model), *(["--codec", str(codec)] if codec.is_dir() else [])]
 
@@ -37,12 +37,12 @@ class Run:
     load: Load
     out: Path
     arguments: Sequence[str] | None
-    """For `motet serve`. With None, the load's target is a server that is already running."""
+    """The arguments of `motet serve`. With None, the target is a server that already runs."""
     server_pid: int | None = None
     """The process id of that running server, if it is known."""
 
     def measure(self, schedule: Schedule) -> None:
-        """A load that fails is reported, and the others go on. The error is raised at the end."""
+        """Run the loads. One that fails is reported, and the error is raised only at the end."""
         try:
             self.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -92,7 +92,7 @@ class Run:
                 try:
                     generator.check(each.chain)
                     report.measure(generator, each.chain, each.name, each.baseline, server.pid)
-                except Exception as error:  # Time on a GPU is dear, so the other loads still run.
+                except Exception as error:  # GPU time is costly, so the other loads still run.
                     known = isinstance(error, MotetError)
                     report.fail(each.name, str(error) if known else repr(error))
             setup.setdefault("gpus_at_end", _gpus())

@@ -23,14 +23,14 @@ _FILES = "@file@mp3@characters=20000"
 class StandardLoad:
     name: str
     levels: str
-    """As `--levels` takes them, without times."""
+    """The levels, written as for `--levels`, but without times."""
     full: Times
     quick: Times | None = None
     """With None, the quick form leaves the load out, unless it is asked for by name."""
     baseline: str | None = None
     """The name of an earlier load that this one is compared with."""
     server_cores: int | None = None
-    """The load needs a server that was started on so many cores."""
+    """If this is set, the load needs a server that was started on this many cores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Suite:
 
 
 def _pcm(level: str, full: Times, quick: Times | None = None) -> StandardLoad:
-    """A load of plain PCM: `c64` is named `pcm-c64`, and `c64@fresh` is named `fresh-c64`."""
+    """Make a load of plain PCM. `c64` is named `pcm-c64`, and `c64@fresh` is named `fresh-c64`."""
     load, _, clone = level.partition("@")
     return StandardLoad(f"{clone or 'pcm'}-{load}", level, full, quick)
 
@@ -62,7 +62,7 @@ def _beside(baseline: StandardLoad, **traits_by_name: str) -> list[StandardLoad]
 
 
 def _mix(peak: float, voice: str = "", clones: bool = True) -> StandardLoad:
-    """Listeners who together ask for three times `peak` audio seconds a second, beside files."""
+    """Make a load of files, and of listeners who ask for three times `peak` audio s/s."""
     sentences = 3 * peak / DURATION.mean  # a second
     shares = {voice: 0.7, f"@socket@sentences=5{voice}": 0.3 / 5}
     if clones:
@@ -213,7 +213,7 @@ class Schedule:
         warmup: float | None = None,
         window: float | None = None,
     ) -> Self:
-        """The arguments are the options of `motet bench-suite`."""
+        """Choose the loads. The arguments are the options of `motet bench-suite`."""
 
         def parse(text: str, times: Times) -> list[Chain]:
             return parse_levels(text, times[0] if warmup is None else warmup, window or times[1])

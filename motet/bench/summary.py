@@ -46,11 +46,11 @@ class Summary:
     requests: int
     completed: int
     cut: int
-    """Still running when the load ended. Each is judged on what had come by then."""
+    """How many were still running when the load ended. Each is judged on what had come by then."""
     unanswered: int
-    """Listeners who were cut before any audio. Their wait until then counts as first audio."""
+    """How many listeners were cut before any audio. Their wait counts as their first audio."""
     refused: int
-    """Answered with 503, or on a socket with the error `overloaded`."""
+    """How many got a 503, or on a socket the error `overloaded`."""
     refused_after_ms: Spread | None
     failures: dict[str, int]
     """Every other failure, counted by kind."""
@@ -59,7 +59,7 @@ class Summary:
     first_audio_ms: Spread | None
     first_byte_ms: Spread | None
     underruns: int
-    """Streams with a gap, however short."""
+    """How many streams had a gap, however short."""
     warmup_underruns: int
     """The same for the requests that were due in the warm-up."""
     longest_gap_ms: float
@@ -69,19 +69,20 @@ class Summary:
     real_time_factor: float | None
     mean_audio_seconds: float | None
     forced_length_ratio: float | None
-    """The audio that came, over the length that was forced. A guard's stop would lower it."""
+    """The audio that came, divided by the forced length. A guard's stop would lower it."""
     audio_seconds_per_second: float
     """All the audio that came inside the window counts, whenever it was asked for."""
     queue_grew: bool
     client_lag_ms: Spread | None
-    """From due to sent. It is part of every time above, and is the load generator's own fault."""
+    """The time from due to sent. This is the client's own delay, and every time above includes
+    it."""
     usage: Usage | None
     """The cost of the whole mix that the level was part of."""
     seconds: list[Second]
 
     @property
     def passed(self) -> bool | None:
-        """None means that there is nothing to judge by, because no file was finished in time."""
+        """Whether the level passed. It is None if no file was finished in time to be judged."""
         if self.underruns or self.queue_grew:
             return False
         if self.completed + self.cut - self.unanswered < self.requests:
@@ -137,7 +138,7 @@ def summarize(
 
 
 def capacity(summaries: Iterable[Summary], limit_ms: float) -> float | None:
-    """The highest rate that passed with p95 first audio under the limit.
+    """Return the highest rate that passed with p95 first audio under the limit.
 
     Levels that clone, or that have no listener, are left out.
     """
@@ -166,7 +167,7 @@ def _second(outcomes: Sequence[Outcome]) -> Second:
 
 
 def _queue_grew(outcomes: Sequence[Outcome]) -> bool:
-    """The last quarter waited over twice as long as the first, and 20 ms more."""
+    """Whether the last quarter waited more than twice as long as the first, plus 20 ms."""
     quarter = len(outcomes) // 4
     early = _first_audio(outcomes[:quarter])
     late = _first_audio(outcomes[len(outcomes) - quarter :])

@@ -23,7 +23,7 @@ class Target:
 
     @classmethod
     def parse(cls, url: str, api_key: str | None = None) -> "Target":
-        """`url` is the server's root, its `/v1`, or the speech route itself."""
+        """Read a URL, which may be the server's root, its `/v1`, or the speech route itself."""
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             port = parts.port

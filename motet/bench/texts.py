@@ -40,7 +40,7 @@ class TimedText:
 
 @cache
 def lines() -> tuple[TimedText, ...]:
-    """The same distinct lines in every run. A longer duration gets a longer text."""
+    """Return the same distinct sentences in every run. A longer duration gets a longer text."""
     rng = random.Random(0)
     durations: dict[str, float] = {}
     for index in range(COUNT):

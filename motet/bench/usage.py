@@ -19,7 +19,7 @@ class Usage:
     client_cores: list[float]
     """One figure for each client process. A process near 1 is saturated, and its times are late."""
     server_cores: dict[str, float]
-    """By process. It is empty unless the server's process id is known."""
+    """One figure for each server process. It is empty unless the server's process id is known."""
     generated_audio_seconds_per_second: float | None
     """What the engine made for all requests, by motet's metrics. It is read only beside files."""
 

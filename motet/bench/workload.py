@@ -52,7 +52,7 @@ class Workload:
     """What every request has in common, and how its answer is heard."""
 
     fields: Mapping[str, object] = field(default_factory=dict)
-    """Added to every request. None takes a field out."""
+    """These fields are added to every request. A value of None removes a field."""
     frame_rate: float | None = None
     """The model's frames a second. If given, each text's duration is forced."""
     extra_steps: int = 0
@@ -60,7 +60,7 @@ class Workload:
     discard: float = 0.0
     """Seconds at the start of the model's audio that count as never sent."""
     sample_rate: int = 24_000
-    """Assumed only if neither the request nor the response states one."""
+    """This rate is assumed if neither the request nor the response states one."""
     raw: bool = True
     """Force one sentence's length with `raw`, which skips the text stage and the guards."""
     spare_frames: int = 0
@@ -139,7 +139,7 @@ def _takes() -> int:
 
 
 def _clip_uri(take: int) -> bytes:
-    """A WAV cut from a long recording, so that each take has other codes from its first frame.
+    """Cut a WAV from a long recording, so that each take has other codes from its first frame.
 
     Three samples are eight characters of base64, so the cut needs no encoding.
     """
@@ -150,7 +150,7 @@ def _clip_uri(take: int) -> bytes:
 
 @cache
 def recording() -> tuple[bytes, bytes]:
-    """In base64: a clip's header, and a minute of a voice-like hum whose pitch wanders."""
+    """Return, in base64, a clip's header and a minute of a hum whose pitch moves like a voice's."""
     rng = np.random.default_rng(0)
 
     def wander(low: float, high: float) -> np.ndarray:

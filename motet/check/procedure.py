@@ -24,7 +24,7 @@ MOST_WORD_ERRORS = 0.15
 
 
 class Check:
-    """One run. `show` is given each line of the report as soon as it is known."""
+    """Runs the steps once. `show` is given each line of the report as soon as it is known."""
 
     def __init__(self, settings: Settings, folder: Path, show: Callable[[str], None]) -> None:
         self.lines: list[str] = []
@@ -37,7 +37,7 @@ class Check:
         self._started: tuple[Source, Ready] | None = None
 
     def run(self) -> None:
-        """The kernels come after the speech, since the engine needs the GPU's memory to itself."""
+        """Run all steps. Kernels are compared after the engine has freed the GPU's memory."""
         for label, text in machine.describe().items():
             self._note(label, text)
         with self._step("Start"):

@@ -26,7 +26,7 @@ class Way:
 
     name: str
     requests: list[tuple[str, dict[str, Any]]]
-    """The text and the options of each."""
+    """The text and the options of each request."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Transcriber:
         return [" ".join(parts) for parts in heard]
 
     def word_error_rate(self, said: Sequence[str], heard: Sequence[str]) -> float:
-        """The errors as a fraction of the words said. Case and punctuation do not count."""
+        """Return the errors as a fraction of the words said. Case and punctuation do not count."""
         normalize = self._processor.tokenizer.normalize
         return float(jiwer.wer(list(map(normalize, said)), list(map(normalize, heard))))
 

@@ -28,10 +28,10 @@ Checkpoint = Annotated[
         "higgs",
         "moss",
     ],
-    typer.Argument(help="Which model's sizes."),
+    typer.Argument(help="The model whose sizes the random weights have."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes arrival times and the order of texts.")]
-Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed a request.")]
+Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds that a request may take.")]
 ApiKey = Annotated[str | None, typer.Option(help="Sent as a bearer token.")]
 ServerPid = Annotated[
     int | None,
@@ -76,7 +76,7 @@ def bench(
     ] = "{}",
     frame_rate: Annotated[
         float | None,
-        typer.Option(min=1, help="Force lengths, for a model with so many frames a second."),
+        typer.Option(min=1, help="The model's frames a second. It forces the lengths."),
     ] = None,
     raw: Annotated[bool, typer.Option(help=_RAW_HELP)] = True,
     extra_steps: Annotated[
@@ -86,7 +86,7 @@ def bench(
         float, typer.Option(min=0, help="Treat the start of each stream as never sent.")
     ] = 0,
     sample_rate: Annotated[
-        int, typer.Option(min=1000, help="Assumed when a response does not state it.")
+        int, typer.Option(min=1000, help="The rate to assume if a response states none.")
     ] = 24_000,
     limit_ms: Annotated[
         float, typer.Option(min=1, help="The p95 first audio that capacity allows.")

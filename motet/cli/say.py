@@ -65,7 +65,7 @@ def say(
     if subtitles:
         files.check_not_input(subtitles, fields["ref_audio"], file, "/dev/stdin")
         if subtitles.resolve() == output.resolve():
-            raise MotetError("--subtitles and --output name the same file.")
+            raise MotetError("--subtitles and --output name the same file. Change one of them.")
         subtitle_format, fields["word_timestamps"] = format_of(subtitles), True
     # Whatever can be refused without the model is refused before it is loaded.
     options = parse_options(fields).model_dump(exclude_unset=True)
@@ -85,19 +85,19 @@ def say(
         def show(done: float) -> None:
             before = progress.tasks[0].completed
             if progress.disable and done < 1 and int(10 * done) > int(10 * before):
-                typer.echo(f"Speaking: {done:.0%}", err=True)  # a log has no place for a bar
+                typer.echo(f"Speaking: {done:.0%}", err=True)  # a log cannot show a bar
             progress.update(task, completed=done)
 
         report = synthesizer.save(words, audio, progress=show, **options)
         if subtitle_file:
             subtitle_file.write(render(report.words or [], subtitle_format).encode())
     if report.ignored:
-        typer.echo("This model has no use for --transcript.", err=True)
+        typer.echo("This model has no use for --transcript, so it was ignored.", err=True)
     for sentence in report.lost_text:
         typer.echo(f"The model left out words of {sentence!r}. Try another --seed.", err=True)
     if report.finish_reason != "stop" and not report.lost_text:
         why = "did not stop" if report.finish_reason == "guard" else "ran out of context"
-        typer.echo(f"Part of the speech {why}, and was cut. Another --seed may do.", err=True)
+        typer.echo(f"Part of the speech {why}, and was cut. Try another --seed.", err=True)
     place = "standard output" if piped else output
     typer.echo(f"Wrote {report.seconds:,.1f} s to {place} (seed {report.seed}).", err=True)
 
@@ -125,7 +125,7 @@ def _read(text: str | None, file: Path | None, encoding: str) -> str:
     elif text is None or text == "-":
         text = unwrap(files.decode_text(sys.stdin.buffer.read(), encoding, "The input"))
     elif os.path.isfile(text):  # noqa: PTH113 (a Path raises for a long text)
-        typer.echo(f"Saying the name itself. To read the file, use --file {text}", err=True)
+        typer.echo(f"Speaking the file's name. To read the file, use --file {text}", err=True)
     if not text.strip():
         raise MotetError("There is no text to speak.")
     return text

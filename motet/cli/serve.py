@@ -65,7 +65,7 @@ def serve(
             envvar="MOTET_IDLE_UNLOAD",
             metavar="SECONDS",
             min=1,
-            help="Free the model's memory after so long without work. A request loads it again.",
+            help="Free the model's memory after this long without work. A request loads it again.",
             show_default="never",
         ),
     ] = None,
@@ -78,7 +78,7 @@ def serve(
     if names:
         settings = dataclasses.replace(settings, model=names[0], more_models=tuple(names[1:]))
     if api_key is None:
-        api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty one, which is a mistake
+        api_key = os.environ.get("MOTET_API_KEY")  # click hides an empty key, which must be refused
     access = Access.from_options(host, api_key, allow_origin or [], published_on)
     entries = read_pronunciations(pronunciations) or {}
     run(ServerOptions(settings, host, port, access, voices_dir, workers, idle_unload, entries))

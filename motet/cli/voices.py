@@ -52,7 +52,7 @@ def create(
     instructions: Annotated[str | None, _setting("The style.")] = None,
     speed: Annotated[float | None, _setting("Tempo, 0.25 to 4.")] = None,
     volume: Annotated[float | None, _setting("A factor on the amplitude, 0.1 to 4.")] = None,
-    pronunciations: Annotated[Path | None, _setting("A JSON file of words' spellings.")] = None,
+    pronunciations: Annotated[Path | None, _setting("A JSON file of how to say words.")] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Overwrite a different voice of this name.")
     ] = False,

@@ -85,7 +85,7 @@ class Child:
 
 
 def main() -> None:
-    """The child's side of `Child.start`."""
+    """Run in the child: read the settings from `Child.start`, and call the module's `main`."""
     # Ctrl-C and service managers signal every process. The parent drains, and then ends us.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -53,10 +53,11 @@ class Checkpoint:
 
 
 class Engine:
-    """The library calls `start`, which gives this handle an engine process of its own.
+    """Sends jobs to the engine, and gives each reply to the caller that waits for it.
 
-    A server's worker shares the supervisor's engine, and calls `prepare` and `attach` instead.
-    `checkpoints` and `info` exist once `state` is "ready".
+    The library calls `start`, which gives this handle an engine process of its own. A server's
+    worker shares the supervisor's engine, and calls `prepare` and `attach` instead. `checkpoints`
+    and `info` exist once `state` is "ready".
     """
 
     checkpoints: tuple[Checkpoint, ...]
@@ -141,7 +142,7 @@ class Engine:
         await self._failed.wait()
 
     async def wait_idle(self, seconds: float) -> None:
-        """Wait until this front end has had no job for so long."""
+        """Wait until this front end has had no job for this many seconds."""
         while (left := self._worked_at + seconds - time.monotonic()) > 0 or self._has_jobs:  # noqa: ASYNC110
             await asyncio.sleep(left if left > 0 else seconds)
 
@@ -164,7 +165,7 @@ class Engine:
         return min(own, self.info.context) if self.state == "ready" else own
 
     def generate(self, job: Job) -> Generation:
-        """Queue a job at once. The engine may still refuse it, which the iteration raises."""
+        """Queue a job. If the engine then refuses it, iterating the generation raises the error."""
         self._check_ready()
         if self.full and not job.continuation:
             raise RequestError("overloaded", FULL)

@@ -13,7 +13,7 @@ JOIN_BYTES = 1 << 16
 
 
 class Generation:
-    """Iterate for chunks of PCM; `finished` is set when they end. A failure raises `RequestError`.
+    """Yields chunks of PCM, and sets `finished` when they end. A failure raises `RequestError`.
 
     Use it as a context manager, or call `cancel`: nothing else frees an abandoned slot.
     The engine pauses it while more than `backlog_limit` bytes are unread.
@@ -23,7 +23,7 @@ class Generation:
         self.id = id
         self.finished: Finished | None = None
         self.received = 0
-        """Bytes of PCM so far, read or not."""
+        """How many bytes of PCM have arrived, whether or not they have been read."""
         self.prebuffer = 0.0
         """The latest `Audio.prebuffer`."""
         self._send = send
@@ -67,7 +67,7 @@ class Generation:
         self._send(Retime(self.id, starts_at))
 
     def cancel(self) -> None:
-        """Free the slot, drop unread audio and end the iteration. Harmless once it has ended."""
+        """Free the slot, drop unread audio and end the iteration. It is safe after the end too."""
         if self._open:
             self._send(Cancel(self.id))
         self._open = False

@@ -15,14 +15,14 @@ from motet.models import hub, registry
 from motet.models.source import Source
 
 STUCK_SECONDS = 60.0
-"""A loaded engine reports every second. One that is silent for this long is taken for dead."""
+"""A loaded engine reports at least once a second. After this much silence, it counts as stuck."""
 
 
 logger = logging.getLogger("motet")
 
 
 def _names(settings: Settings) -> list[str]:
-    """Say what the API calls each checkpoint. Requests choose by name, so no two may agree."""
+    """Say what the API calls each checkpoint. Requests choose by name, so each must be unique."""
     names = [hub.name_of(model) for model in settings.models]
     names[0] = settings.served_name or names[0]
     for index, name in enumerate(names):
@@ -35,7 +35,7 @@ def _names(settings: Settings) -> list[str]:
 
 
 class EngineProcess:
-    """One life of the engine. The parent is the server's supervisor, or the library's caller."""
+    """One engine process, from start to end. Its parent is the supervisor or the library's user."""
 
     def __init__(self, child: Child) -> None:
         self.on_loading: Callable[[Loading], None] = lambda _: None

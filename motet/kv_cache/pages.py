@@ -1,4 +1,4 @@
-"""The pages themselves, and each slot's table of them, on the device."""
+"""Holds the KV cache's tensors and each slot's page table, on the device."""
 
 import copy
 from typing import Self
@@ -34,6 +34,6 @@ class Pages:
         return other
 
     def rows(self, slots: Tensor, positions: Tensor, pages: Tensor, distinct: bool) -> Rows:
-        """Each row brings the page of its own position, so tables grow inside the step's graph."""
+        """Write each row's page into its slot's table, so that tables grow inside the graph."""
         self.table[slots, positions // self.page_size] = pages
         return Rows(slots=slots, positions=positions, table=self.table, distinct=distinct)

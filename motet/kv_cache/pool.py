@@ -1,4 +1,4 @@
-"""Who owns which page: reference counts, and full prompt pages shared by their content."""
+"""Tracks who owns each page. Pages have reference counts, and full prompt pages are shared."""
 
 import hashlib
 from collections import OrderedDict
@@ -12,7 +12,7 @@ SPARE_PAGE = 0
 
 
 def page_keys(rows: NDArray[np.int32], salt: bytes, page_size: int) -> list[bytes]:
-    """A key for each full page, covering every id up to its end, and `salt`."""
+    """Return a key for each full page: a hash of `salt` and of every id up to the page's end."""
     digest, keys = hashlib.blake2b(salt, digest_size=16), []
     for end in range(page_size, len(rows) + 1, page_size):
         digest.update(rows[end - page_size : end].tobytes())

@@ -37,7 +37,7 @@ class Report:
     seed: int
     finish_reason: FinishReason
     ignored: tuple[str, ...]
-    """Options that this model had no use for."""
+    """The options that this model ignored."""
     lost_text: tuple[str, ...]
     """The sentences of which the model left words out. `finish_reason` is then `guard`."""
     words: list[WordTime] | None = field(repr=False)
@@ -47,7 +47,8 @@ class Report:
 @dataclass(frozen=True)
 class Speech(Report):
     audio: bytes = field(repr=False)
-    """In the `response_format` that was asked for: signed 16-bit mono PCM by default."""
+    """The audio in the `response_format` that was asked for. The default is signed 16-bit mono
+    PCM."""
 
 
 class AsyncSynthesizer:

@@ -67,7 +67,7 @@ class Synthesizer:
         """Yield the speech as it is made. Leaving the loop stops the work."""
         chunks = self._inner.stream(text, **options)
         while chunk := self._run(lambda: anext(chunks, b"")):
-            yield chunk  # if this is abandoned, the loop closes `chunks` as it is dropped
+            yield chunk  # if the caller stops here, asyncio closes `chunks` when it is collected
 
     def save(
         self,

@@ -34,13 +34,17 @@ def decode_text(data: bytes, encoding: str, name: str) -> str:
     try:
         text = data.decode(encoding)
     except LookupError:
-        raise MotetError(f"There is no text encoding {encoding!r}.") from None
+        raise unknown_encoding(encoding) from None
     except UnicodeError as error:
         at = f" at byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else ""
         raise MotetError(f"{name} is not valid {encoding.upper()}{at}. {hint}") from None
     if "\0" in text:
         raise MotetError(f"{name} holds NUL bytes, so it is not {encoding.upper()} text. {hint}")
     return text.replace("\ufeff", "")
+
+
+def unknown_encoding(name: str) -> MotetError:
+    return MotetError(f"There is no text encoding {name!r}. Use one such as utf-8 or cp1252.")
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
@@ -71,7 +75,7 @@ def can_rewrite(file: BinaryIO) -> bool:
 def check_not_input(output: Path, *inputs: object) -> None:
     """Refuse to write over a file that is being read, under whatever name."""
     for path in inputs:
-        with suppress(OSError, ValueError):  # an input that is no file cannot be overwritten
+        with suppress(OSError, ValueError):  # an input that is not a file cannot be overwritten
             if isinstance(path, str | os.PathLike) and output.is_file() and output.samefile(path):
                 raise MotetError(f"{output} is also an input. Choose another output file.")
 
@@ -89,7 +93,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         else:
             target = Path(os.path.realpath(path))
             if target.exists() and not _is_writable(target):
-                raise MotetError(f"Cannot write {path}: it is read-only.")
+                raise MotetError(f"Cannot write {path}: it is read-only. Choose another file.")
             with tempfile.TemporaryFile(dir=target.parent) as anonymous:
                 raw = _NamedInErrors(os.dup(anonymous.fileno()), "r+b", path)
     with io.BufferedWriter(raw) as file:

@@ -18,7 +18,7 @@ class Entry:
     gpu_gb: float
     """The `--gpu-memory` that serves a few listeners."""
     gb_read_per_second: float
-    """The bfloat16 weights that are read to make a second of audio. It ranks models by speed."""
+    """The GB of bfloat16 weights that are read for a second of audio. It ranks models by speed."""
     licence: str = "Apache-2.0"
 
     @property

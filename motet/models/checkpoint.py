@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, handed out by name and shape so that a wrong one fails by name."""
+"""Reads a checkpoint's tensors by name and shape, so that an error can name the wrong tensor."""
 
 import copy
 import math
@@ -30,13 +30,13 @@ class Weights:
         self._open()
 
     def under(self, prefix: str) -> Self:
-        """A view whose names are relative to `prefix`, given without its last dot."""
+        """Return a view whose names are relative to `prefix`, which has no dot at its end."""
         view = copy.copy(self)
         view.prefix = f"{self.prefix}{prefix}."
         return view
 
     def on(self, device: torch.device) -> Self:
-        """A view whose tensors are loaded onto another device."""
+        """Return a view whose tensors are loaded onto another device."""
         view = copy.copy(self)
         view.device = device
         return view
@@ -50,7 +50,7 @@ class Weights:
         return self.shapes[self.prefix + name]
 
     def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """In float32 unless told otherwise, so that weights are folded before they are rounded."""
+        """Load a tensor. The default is float32, so that weights are folded before any rounding."""
         if self.shape(name) != shape:
             found = list(self.shape(name))
             raise self._wrong(f"has {self.prefix}{name} as {found}, not {list(shape)}")
@@ -58,13 +58,14 @@ class Weights:
         return self._read(self.prefix + name).to(self.device).to(dtype)
 
     def skip(self, name: str, *shape: int) -> None:
-        """A tensor of the published layout that serving does not need. It may be absent."""
+        """Accept a tensor of the published layout that serving does not need. It may be absent."""
         self._used.add(self.prefix + name)
 
     def skip_under(self, prefix: str) -> None:
         self._used.update(n for n in self.shapes if n.startswith(f"{self.prefix}{prefix}."))
 
     def finish(self) -> None:
+        """Refuse the checkpoint if it has a tensor that was neither taken nor skipped."""
         if unexpected := sorted(self.shapes.keys() - self._used):
             more = f" and {len(unexpected) - 1} more" if unexpected[1:] else ""
             raise self._wrong(f"has the unexpected tensor {unexpected[0]}{more}")
@@ -75,7 +76,7 @@ class Weights:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"Cannot read {path}: {error}. Download it again.") from error
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
+            for name in file.keys():  # noqa: SIM118 (it is not a dict)
                 self._files[name] = file
                 self.shapes[name] = tuple(file.get_slice(name).get_shape())
 
@@ -96,9 +97,10 @@ def count_parameters(folders: Iterable[Path]) -> int:
 
 
 class BlankWeights(Weights):
-    """Opens no file. Loading a model from it, on the meta device, leaves its layout in `shapes`.
+    """Opens no file. After a model is loaded from it, `shapes` holds that model's layout.
 
-    A family that reads sizes from its tensors needs those in `shapes` beforehand.
+    Use it with the meta device. If a family reads sizes from its tensors, put those tensors into
+    `shapes` first.
     """
 
     def on(self, device: torch.device) -> Self:

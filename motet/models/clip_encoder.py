@@ -10,15 +10,16 @@ from torch import Tensor
 from motet.models.prompt import EncodedClip, Ids, Samples
 
 Part: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-"""From samples [size] float32, and how many of them are the clip [] int32, to an int32 tensor."""
+"""A part takes float32 samples [size] and the clip's length (an int32 scalar), and returns an int32
+tensor."""
 
 
 class ClipEncoder(ABC):
     """Turns a clip into what a prompt needs of it. It always runs in float32.
 
     The work is done by `parts`, which do not depend on each other and may run at the same time.
-    A part gives the same result however many zeros follow the clip, and never reads the device.
-    So a few CUDA graphs serve clips of every length.
+    A part gives the same result however many zeros follow the clip, and never copies a value to
+    the host. So a few CUDA graphs serve clips of every length.
     """
 
     device: torch.device

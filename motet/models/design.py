@@ -25,7 +25,7 @@ def require(where: str, config: Mapping[str, Any], implemented: Mapping[str, obj
 def require_transformer(
     where: str, config: Mapping[str, Any], implemented: Mapping[str, object] = QWEN3_DECODER
 ) -> None:
-    """As `require`, for the config of a transformer, whose RoPE must also be the plain one."""
+    """Do as `require` does for a transformer's config, and also refuse any scaled RoPE."""
     require(where, config, implemented)
     for key in ("rope_scaling", "rope_parameters"):
         plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}

@@ -1,4 +1,4 @@
-"""From a model's name to a folder: the bundled `demo`, a local path, or the Hugging Face Hub."""
+"""Finds a model's folder from its name: the bundled `demo`, a local path, or a hub name."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ ANSWER_SECONDS = 15.0
 
 
 def name_of(model: str) -> str:
-    """A folder's last component, or the hub name without its revision."""
+    """Return a folder's last component, or the hub name without its revision."""
     return Path(model).resolve().name if Path(model).is_dir() else _split(model)[0]
 
 

@@ -17,7 +17,8 @@ from motet.models.prompt import Prompt, Sampling
 from motet.models.slots import Field, Record, Slots
 
 OWN = -2
-"""In a batch's row: the id that this slot's last step produced, which the host may not have yet."""
+"""In a batch's row, this stands for the id that the slot's last step produced. The host may not
+know that id yet."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Batch:
 
     rows: Rows
     ids: Tensor  # [rows, columns] int32
-    decode: Tensor  # [batch] int32: the slot of each first row, or the spare one if it prefills
+    decode: Tensor  # [batch] int32: the slots of the rows that sample; padding has the spare slot
     slots: Slots
-    cache: Sequence[Tensor]  # one a layer
+    cache: Sequence[Tensor]  # one for each layer
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ class Outcome:
 
 
 class Model(ABC):
-    """A family's autoregressive step: branch-free tensor code that never reads the device.
+    """A family's autoregressive step. It never branches on a tensor, or copies one to the host.
 
-    It may run once more on a slot that is done, and runs without end on the spare slot, whose
-    record starts as zeros and is written by many rows at once. Neither may index out of bounds.
+    The step may run once more on a slot that is done. It also runs for padding rows on the spare
+    slot, whose record starts as zeros and is written by many rows at once. In both cases, every
+    index must stay within bounds.
     """
 
     backbone: Decoder
@@ -73,14 +75,17 @@ class Model(ABC):
 
     @abstractmethod
     def embed(self, ids: Tensor, slot: Tensor, slots: Slots) -> Tensor:
-        """Rows of ids [rows, columns] to [rows, hidden]. `slot` [rows] says whose they are."""
+        """Turn ids [rows, columns] into [rows, hidden]. `slot` [rows] has each row's slot."""
 
     @abstractmethod
     def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
-        """From the backbone's output [batch, hidden], after its final norm, to the next row."""
+        """Sample the next row from the backbone's output [batch, hidden], after its final norm."""
 
     def step(self, batch: Batch) -> Tensor:
-        """[batch, columns + codebooks + 3] int32: an `Outcome`, and whether the row went NaN."""
+        """Run one step, and return [batch, columns + codebooks + 3] int32.
+
+        Those are the fields of an `Outcome`, and a flag that is set if the output was NaN.
+        """
         slots, slot = batch.slots, batch.decode
         ids = torch.where(batch.ids == OWN, slots["row"][batch.rows.slots], batch.ids)
         x = self.backbone(self.embed(ids, batch.rows.slots, slots), batch.rows, batch.cache)
@@ -93,7 +98,7 @@ class Model(ABC):
 
 
 def sampling_batch(stage: str, slot: Tensor, slots: Slots) -> SamplingBatch:
-    """The sampler's view of a batch, with the settings of the `main` or `secondary` stage."""
+    """Describe a batch to the sampler, with the settings of the `main` or `secondary` stage."""
     return SamplingBatch(slot, slots[stage], slots["seed"], slots["step"])
 
 
@@ -103,14 +108,15 @@ class Codec(ABC):
     layout: StateLayout
     dtype: torch.dtype
     frame_values: int
-    """The values in one frame of its largest activation. The engine sizes its workspace by this."""
+    """The number of values in one frame of its largest activation. The engine sizes its workspace
+    by this."""
     lag: int = 0
-    """Samples by which the output is late, in a codec that looks ahead. The vocoder drops that
-    many at the start, and feeds frames of zeros past `Frames.totals` to bring out the end."""
+    """The output of a codec that looks ahead is late by this many samples. The vocoder drops them
+    at the start, and feeds frames of zeros past `Frames.totals` to get the last samples."""
 
     @abstractmethod
     def decode(self, codes: Tensor, frames: Frames) -> Tensor:
-        """[entries, codebooks] int32 to [entries, hop] float32, with no read of the device."""
+        """Turn [entries, codebooks] int32 into [entries, hop] float32, with no copy to the host."""
 
 
 @dataclass(frozen=True)

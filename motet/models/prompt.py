@@ -16,10 +16,10 @@ Ids: TypeAlias = NDArray[np.int32]
 Samples: TypeAlias = NDArray[np.float32]
 
 NONE = -1
-"""In a row: this table adds nothing to the position's embedding."""
+"""In a row, this means that the column's table adds nothing to the position's embedding."""
 
 SPEAKER_TAG = re.compile(r"\[S\d+\]")
-"""Says who speaks next, on a model that `reads_speaker_tags`."""
+"""This tag says who speaks next, on a model that `reads_speaker_tags`."""
 MOST_SPEAKERS = 5
 
 
@@ -38,9 +38,9 @@ class Sampling:
     """Every random choice of a generation is a function of this and the logits."""
 
     main: SamplingParams
-    """Qwen's talker, or the audio codebooks of a delay-pattern model."""
+    """The settings for Qwen's talker, or for the audio codebooks of a delay-pattern model."""
     secondary: SamplingParams
-    """Qwen's code predictor, or MOSS's text channel."""
+    """The settings for Qwen's code predictor, or for MOSS's text channel."""
     seed: int = 0  # int64
 
 
@@ -51,16 +51,16 @@ class Capabilities:
     family: str
     sample_rate: int
     hop: int
-    """Samples in a frame."""
+    """The number of samples in a frame."""
     context: int
     """The most positions in a generation, prompt and steps together."""
     sampling: Sampling
     supports: frozenset[str]
     """The model-dependent request fields that it honours, by their API names."""
     voices: tuple[str, ...] = ()
-    """Presets, in lower case."""
+    """The names of its presets, in lower case."""
     languages: tuple[str, ...] = ()
-    """English names, in lower case."""
+    """The English names of its languages, in lower case."""
     task_type: str | None = None
     needs_clip: bool = False
     """It has no voice but a cloned one."""
@@ -71,15 +71,15 @@ class Capabilities:
     takes_live_text: bool = False
     """Text can be fed into a running generation (`Script.live`)."""
     extra_steps: int = 0
-    """F frames take at most F + this many steps."""
+    """A generation takes at most this many more steps than it makes frames."""
     delay_steps: int = 0
     """How many of those extra steps come before the step that completes the first frame."""
     silent_frames: int = 0
-    """How many frames of silence its speech opens with. Alone they are of no use to a listener."""
+    """How many silent frames its speech begins with. The first chunk must go beyond them."""
     tags: re.Pattern[str] | None = None
     """Matches the control tags that may stand in a text."""
     lasting_tags: re.Pattern[str] | None = None
-    """Matches those that colour a whole generation, and must be repeated after a split."""
+    """Matches the tags that act on a whole generation, and must be repeated after a split."""
     notice: str | None = None
     """What the operator must be told once, at start-up."""
 
@@ -89,13 +89,13 @@ class Capabilities:
 
     @property
     def reads_speaker_tags(self) -> bool:
-        """Whether one generation has several speakers, among whom `[S1]`, `[S2]`, ... choose."""
+        """Whether one generation can have several speakers, chosen by `[S1]`, `[S2]` and so on."""
         return "references" in self.supports
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedClip:
-    """A reference clip as the model hears it."""
+    """A reference clip in the form that a prompt takes."""
 
     codes: Ids  # [frames, codebooks]
     vector: Samples | None = None  # [hidden], from a speaker encoder
@@ -117,37 +117,39 @@ class Script:
     voice: str | None = None
     """One of `Capabilities.voices`."""
     language: str | None = None
-    """One of `Capabilities.languages`; None is automatic."""
+    """One of `Capabilities.languages`. With None, the model detects the language."""
     instructions: str | None = None
     clip: EncodedClip | None = None
     ref_text: str | None = None
     """The clip's transcript; None clones from the sound alone (`x_vector_only_mode`)."""
     speakers: tuple[SpeakerClip, ...] = ()
-    """For `[S1]`, `[S2]` and so on. With transcripts, `clip` is all their clips end to end."""
+    """The clips of `[S1]`, `[S2]` and so on. If they have transcripts, `clip` is all of them
+    joined."""
     non_streaming_mode: bool | None = None
-    """None is the checkpoint's default."""
+    """Whether Qwen's prompt holds the whole text. With None, the checkpoint's default applies."""
     duration_tokens: int | None = None
     markup_free: bool = False
-    """Every character of `text` is meant, so a family's own normaliser must not strip Markdown."""
+    """`text` has no markup left, so a family's own normaliser must not remove Markdown from it."""
     live: bool = False
     """`text` is only the beginning: more follows through `Prompter.more`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """All that the engine is told of a script."""
+    """A script in the form that the engine takes."""
 
     rows: Ids  # [positions, columns]
     vector: Samples | None = None
     """An embedding that is in no table. The model knows from the rows where it goes."""
     feed: tuple[int, ...] = ()
-    """If not empty, id n is column 0 of the row after step n; the last one repeats."""
+    """Text ids that are fed one at a time. Id n is column 0 of the row after step n, and the last
+    id repeats."""
     live: bool = False
     """`feed` is not complete, and the generation waits when it runs out."""
     primer: Ids | None = None
-    """Frames [frames, codebooks] that the codec decodes first, unheard."""
+    """The codec decodes these frames [frames, codebooks] first, and their audio is dropped."""
     unheard: int = 0
-    """How many of the generated frames are decoded, but not heard either."""
+    """The audio of this many generated frames is also dropped, after the primer's."""
 
 
 class Prompter(ABC):
@@ -163,12 +165,12 @@ class Prompter(ABC):
 
     @abstractmethod
     def blank_clip(self, samples: int) -> EncodedClip:
-        """Shaped like the encoding of so long a clip: it sizes a prompt before any work is done."""
+        """Return zeros in the shape of an encoded clip, so that a prompt can be sized early."""
 
     def pause_seconds(self, text: str) -> float:
-        """The most silence that the tags in `text` ask for, all together."""
+        """Return the longest silence that all the tags in `text` ask for together."""
         return 0.0
 
     def more(self, text: str, final: bool) -> tuple[int, ...]:
-        """What to append to a live prompt's feed. `text` must begin at the start of a word."""
+        """Return the ids to add to a live prompt's feed. `text` must begin at a word's start."""
         raise NotImplementedError(f"{self.capabilities.family} takes no live text")

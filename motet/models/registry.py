@@ -1,4 +1,4 @@
-"""The families that motet serves, and the way from a name to one of their checkpoints.
+"""Lists the families that motet serves, and finds a checkpoint from its name.
 
 A family is a package with three modules. `config.check(source)` refuses what the family cannot
 serve, from its configs alone. `prompt.prompter(source)` needs no torch either.
@@ -51,7 +51,7 @@ def find(model: str, codec: str | None = None, name: str | None = None) -> Sourc
 def check_all(models: Sequence[str], codec: str | None = None) -> list[str | None]:
     """Do as `check` does for each model, and return the `codec` that each should be given.
 
-    That goes to the models whose family keeps its codec apart.
+    Only the models whose family publishes its codec separately are given `codec`.
     """
     codecs: list[str | None] = [codec] * len(models)
     if codec and len(models) > 1:
@@ -123,12 +123,13 @@ def module(source: Source, name: str) -> ModuleType:
 
 @contextmanager
 def reading(source: Source) -> Iterator[None]:
-    """Explains a key that a family looks for in a config and does not find."""
+    """Turn a key that is missing from a config into an error that names it."""
     try:
         yield
     except KeyError as key:
         raise StartupError(
-            f"The config of {source.name} lacks {key}: is the checkpoint complete?"
+            f"The config of {source.name} lacks {key}. Download the checkpoint again, or compare "
+            "its config with the published model's."
         ) from key
 
 

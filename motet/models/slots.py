@@ -1,4 +1,4 @@
-"""Per-request state on the device: one record a slot, so that a request joins in one copy."""
+"""Keeps each request's state on the device in one record, so that it joins with a single copy."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ Record: TypeAlias = NDArray[Any]
 
 
 class Slots:
-    """`count` records and a spare one, on which padding rows land. Its contents mean nothing."""
+    """Holds `count` records, and a spare one for padding rows, whose contents mean nothing."""
 
     def __init__(self, fields: Sequence[Field], count: int, device: torch.device) -> None:
         self.spare = count
@@ -30,11 +30,11 @@ class Slots:
             self._views[name] = values.view(count + 1, *shape)
 
     def __getitem__(self, name: str) -> Tensor:
-        """A writable view [slots, *shape] of one field."""
+        """Return a writable view [slots, *shape] of one field."""
         return self._views[name]
 
     def blank(self) -> Record:
-        """A record of zeros on the host, whose fields are set by name."""
+        """Return a record of zeros on the host, whose fields can be set by name."""
         return np.zeros((), self._layout)
 
     def write(self, slot: int, record: Record) -> None:

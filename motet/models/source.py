@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are."""
+"""Says where a checkpoint's files are, and reads its JSON files."""
 
 import filecmp
 import json
@@ -17,7 +17,7 @@ class Source:
     model_type: str
     folder: Path
     codec_folder: Path | None = None
-    """For a family whose codec is published apart."""
+    """This is set only for a family whose codec is published separately."""
 
     @property
     def weight_folders(self) -> list[Path]:
@@ -40,7 +40,7 @@ def have_same_codec(one: Source, other: Source) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a folder should hold: those in its index, or else a single one."""
+    """List the safetensors files that a folder should hold: those in its index, or a single one."""
     index = folder / "model.safetensors.index.json"
     names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
     return [folder / name for name in sorted(set(names))]

@@ -53,7 +53,7 @@ class _PlacedTensor:
 
 
 def build(recipe: Recipe, folder: Path) -> None:
-    """The folder appears only once it is whole."""
+    """Write the checkpoint. Its folder appears only when it is complete."""
     if folder.exists():
         raise MotetError(f"{folder} exists already. Remove it, or name another folder.")
     try:
@@ -134,7 +134,7 @@ def _write_header(path: Path, layout: Layout, part: Part) -> list[_PlacedTensor]
 
 
 def _write_tensor(placed: _PlacedTensor) -> None:
-    """Each tensor has a seed of its own, so the order in which they are made changes nothing."""
+    """Make and write one tensor. Each has its own seed, so their order changes nothing."""
     on_gpu = torch.cuda.is_available()
     generator = torch.Generator("cuda" if on_gpu else "cpu")
     generator.manual_seed(zlib.crc32(placed.name.encode()))

@@ -10,7 +10,7 @@ _CODEBOOKS, _ENTRIES = 8, 1026
 
 
 def _size_codec(weights: Weights) -> None:
-    """The codec has no config: its sizes are read from these tensors."""
+    """Give the shapes from which the codec's sizes are read, because it has no config."""
     weights.shapes.update(PUBLISHED_CODEC_SHAPES)
 
 

@@ -9,12 +9,15 @@ _START, _END, _USER, _GEN, _DELAY = 151_652, 151_653, 151_654, 151_656, 151_662
 
 
 def _text_table(table: Tensor) -> None:
-    """Channel 0 starts so far above zero that no layer brings it below."""
+    """Make channel 0 of the embedding so large that it stays positive through all the layers."""
     table[:, 0] = 100
 
 
 def _text_head(rows: Tensor) -> None:
-    """With only two ids to choose from, a zero logit would not do: channel 0 decides."""
+    """Use channel 0 to make the model always choose to go on speaking.
+
+    Only two ids compete here, so a logit of zero would not keep `delay` from being chosen.
+    """
     matrix(1)(rows)
     rows[[_START, _GEN], 0] = 8
     rows[_DELAY, 0] = -8

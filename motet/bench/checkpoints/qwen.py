@@ -104,7 +104,7 @@ _CODEC_PART = Part(
 
 
 def recipe(size: str, kind: str) -> Recipe:
-    """`size` is `0b6` or `1b7`. `kind` is `custom_voice`, `base` or `voice_design`."""
+    """Describe a checkpoint. `size` is `0b6` or `1b7`, and `kind` is its `tts_model_type`."""
     hidden = {"0b6": 1024, "1b7": 2048}[size]
     voices = _VOICES if kind == "custom_voice" else {}
     both = {"num_code_groups": 16, "rope_theta": 1_000_000}

@@ -1,4 +1,4 @@
-"""What a family must say for a random checkpoint of it to be built."""
+"""Describes how to build a family's random checkpoint."""
 
 import math
 import re
@@ -12,11 +12,11 @@ from torch import Tensor
 from motet.models.checkpoint import Weights
 
 Edit: TypeAlias = Callable[[Tensor], object]
-"""Changes, in place, a tensor of standard normal values."""
+"""An edit changes a tensor of standard normal values in place."""
 
 
 def matrix(gain: float) -> Edit:
-    """The output is `gain` times as large as the input."""
+    """Scale a matrix so that its output is `gain` times as large as its input."""
     return lambda tensor: tensor.mul_(gain / math.sqrt(tensor[0].numel()))
 
 
@@ -25,7 +25,7 @@ def around(mean: float, deviation: float) -> Edit:
 
 
 def head(barred: Sequence[int]) -> Edit:
-    """Logits as peaked as a trained model's. Barred ids get zero, which is never near the top."""
+    """Make logits as peaked as a trained model's. Barred ids get zero, far below the top."""
 
     def edit(tensor: Tensor) -> None:
         matrix(3)(tensor)
@@ -47,10 +47,10 @@ class Part:
 
     dtype: torch.dtype
     edits: Mapping[str, Edit]
-    """By a pattern for the tensor's name. The first that matches is used."""
+    """The keys are patterns for a tensor's name. The first that matches is used."""
     shards: int = 1
     prepare: Callable[[Weights], object] = lambda weights: None
-    """Records, before the model is loaded, tensors that loading alone would not find."""
+    """This runs before the model is loaded, and records tensors that loading would not find."""
 
     def fill(self, name: str, tensor: Tensor) -> None:
         """Scale standard normal values so that activations keep their size from layer to layer."""
@@ -66,18 +66,18 @@ class Recipe:
     configs: Mapping[str, Mapping[str, object]]
     """JSON files, by their paths in the checkpoint."""
     parts: Mapping[str, Part]
-    """By folder; the checkpoint's own is `.`."""
+    """The keys are folders, and the checkpoint's own folder is `.`."""
     special_tokens: Mapping[int, str]
     whole_tokenizer: bool
     """It has a `tokenizer.json`, not a `vocab.json` and a `merges.txt`."""
     codec_folder: str | None = None
-    """For a family whose codec is published apart."""
+    """This is set only for a family whose codec is published separately."""
 
 
 def qwen3_sizes(
     layers: int, hidden: int, mlp: int, heads: int, positions: int
 ) -> dict[str, object]:
-    """The config of the decoder that all families share."""
+    """Return the config of the decoder that all families share."""
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,

@@ -1,4 +1,4 @@
-"""A stand-in for Qwen's tokenizer: as large, and as terse on the load test's texts."""
+"""Stands in for Qwen's tokenizer. It is as large, and as compact on the load test's texts."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ _BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
 
 
 def write_tokenizer(folder: Path, special_tokens: Mapping[int, str], whole: bool) -> None:
-    """Each word of the texts is one token, as a common English word is in the real vocabulary."""
+    """Write a tokenizer with one token for each word of the texts, as Qwen's has for most."""
     merges = _merges([_TEMPLATE_WORDS, *(line.text for line in lines())])
     tokens = dict.fromkeys([*_BYTE_LETTERS.values(), *(m.replace(" ", "") for m in merges)])
     names = dict(enumerate(token for token in tokens if token != "assistant"))

@@ -14,7 +14,7 @@ _NOT_PCM = re.compile(r"text/|json|mpeg|mp3|ogg|opus|aac|flac|pcm[ua]")
 
 
 class HttpConnection(Connection):
-    """The `on_` methods are the parser's callbacks."""
+    """Speaks HTTP/1.1. The `on_` methods are the parser's callbacks."""
 
     _reply: "Reply"
 

@@ -29,7 +29,8 @@ class Client:
         self._timeout = timeout
         self._tls = ssl.create_default_context() if target.tls else None
         self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
-        """By the kind's name, because a socket keeps the settings of its previous turn."""
+        """Idle connections by their kind's name, because a socket keeps its last turn's
+        settings."""
 
     async def speak(self, request: Request, listener: Listener) -> Outcome:
         """Cancelling the call hangs up, and marks the listener's outcome as cut."""

@@ -63,7 +63,7 @@ class SocketConnection(Connection):
                 if kind.words_per_second:
                     paused_at = time.monotonic()
                     await asyncio.sleep(len(piece.split()) / kind.words_per_second)
-                    if index == 0:  # The server cannot be late for a sentence that it lacks.
+                    if index == 0:  # The clock starts when the first sentence is complete.
                         outcome.due += time.monotonic() - paused_at
                 ends_sentence = number == len(pieces)
                 ends_text = ends_sentence and index == len(request.sentences) - 1
@@ -134,7 +134,7 @@ class SocketConnection(Connection):
                     self._on_message(parse_event(data))
 
     def _on_error(self, code: object, message: object) -> None:
-        """The socket is given up, so that the rest of this turn cannot reach the next one."""
+        """Fail the turn and close the socket, so that its rest cannot reach the next turn."""
         if not self._answered.is_set():
             self._listener.on_error(str(code), str(message))
         self._break(str(message))

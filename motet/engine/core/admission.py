@@ -1,4 +1,4 @@
-"""Who gets a slot, who waits for one, and who is refused.
+"""Decides who gets a slot, who waits for one, and who is refused.
 
 A slot is never taken back, because it holds the stream's sampler and codec state. So whatever can
 wait must leave slots free for whoever cannot.
@@ -14,6 +14,8 @@ from motet.engine.core.stream import Status, Stream
 
 
 class Admission:
+    """Holds the waiting streams in five queues, and the free slots."""
+
     def __init__(self, slots: int, listeners: Listeners, policy: Policy) -> None:
         self.free_slots = list(reversed(range(slots)))
         self.file_slots = 0
@@ -127,7 +129,7 @@ class Admission:
     def refused(self, now: float, max_queue: int) -> list[Stream]:
         """List the new requests that have waited too long, or for which the queue has no place.
 
-        Listeners and files queue apart, so that neither can take the other's places.
+        Listeners and files have separate queues, so that neither can take the other's places.
         """
         refused = []
         for queue in (self._newcomers, self._new_files):

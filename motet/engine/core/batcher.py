@@ -44,7 +44,10 @@ class Step:
 
 
 class Batcher:
-    """`max_queue` limits the new requests that wait. With None, they wait as long as it takes."""
+    """Launches steps and codec calls, and turns their results into events.
+
+    `max_queue` limits the new requests that wait. With None, they wait as long as it takes.
+    """
 
     def __init__(
         self,
@@ -157,7 +160,8 @@ class Batcher:
         """Schedule a step, launch it if it has rows, and refuse those who cannot wait."""
         now, checkpoints = self.clock(), self.checkpoints
         batch = self.scheduler.schedule(now)
-        self._chunks_may_be_ready |= self._latest.express and not batch.express  # those of files
+        # Files stay out of codec calls during express steps, so their chunks may be waiting.
+        self._chunks_may_be_ready |= self._latest.express and not batch.express
         self._latest = batch
         for stream in batch.joined:
             checkpoints[stream.job.checkpoint].runner.join(stream)

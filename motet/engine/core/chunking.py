@@ -1,4 +1,4 @@
-"""Chooses the frames of the next codec call. It changes nothing, and is told the time."""
+"""Chooses the frames of the next codec call. It changes no state, and takes the time as input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def _wanted_frames(stream: Stream, first_sound: int, growth: int) -> int:
     """Count the frames that the stream's next chunk should wait for.
 
     The first chunk ends with `first_sound` frames of sound, since a call before that would only
-    slow the step that makes them. Each later chunk is a `growth`th of all that has been heard.
+    slow the step that makes them. A later chunk has the frames heard so far, divided by `growth`.
     """
     heard = stream.decoded - stream.quiet_frames
     if stream.decoded < stream.primer_frames:
@@ -108,7 +108,7 @@ def _ready_chunks(
         if stream.decoded == stream.frames and not stream.finish_reason:
             continue
         deadline = now + policy.relaxed_seconds
-        if stream.job.paced:  # a newcomer's first chunk goes behind only the driest listeners
+        if stream.job.paced:  # only the most urgent listeners go before a newcomer's first chunk
             deadline = stream.deadline(stream.decoded) or now + policy.urgent_seconds / 2
         available = _available_frames(stream)
         hurried = deadline < hurry_at and stream.starts_at is not None

@@ -65,7 +65,7 @@ class EagerExecutor(Generic[Shape]):
         self._actions: list[Callable[[], object]] = []
 
     def rehearse(self, shape: Shape, values: Ids) -> None:
-        """Call the function here and now, and drop the result."""
+        """Call the function at once on this thread, and drop the result."""
         self._function(shape, torch.from_numpy(values).to(self._device))
 
     def run_before_capture(self, shape: Shape, values: Ids) -> None:
@@ -97,7 +97,7 @@ class EagerExecutor(Generic[Shape]):
         return future
 
     def do(self, action: Callable[[], object]) -> None:
-        """Change the function's state, after the launches so far and before the next."""
+        """Queue a change to the function's state. It happens just before the next launch."""
         self._actions.append(action)
 
     def synchronize(self) -> None:

@@ -37,7 +37,7 @@ def measure_host(runner: Runner, spec: FrameSpec) -> HostCosts:
 
 
 def _time_scheduling(runner: Runner, spec: FrameSpec, count: int) -> tuple[float, float]:
-    """Give the seconds to admit `count` listeners, and to schedule and pack a step for them."""
+    """Time the admission of `count` listeners, and the scheduling and packing of their step."""
     free = LinearCost(1e-9, 1e-12)
     pool = PagePool(count * (_REPEATS + 2), runner.pages.page_size)
     scheduler = Scheduler(

@@ -121,7 +121,7 @@ class Link:
                 peer.send(batch)
 
     def wake(self) -> None:
-        """End a `receive`, from any thread."""
+        """Make a waiting `receive` return. Any thread may call this."""
         self._wakeup_writer.send(b"!")
 
     def receive(self, timeout: float | None) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The listeners to whom the engine has promised real time, and what that promise costs.
+"""Keeps the listeners who have been admitted, and the share of real time that they need.
 
 A listener outlives a stream. Speech comes to them segment by segment, and between two segments
 they may have nothing running. If admission counted only streams, it would give their place away,
@@ -31,7 +31,8 @@ class Listener:
     utterance: int | None
     demand: Demand
     checkpoints: tuple[int, ...]
-    """Those that speak to them. A dialogue can stay with any one, so each counts them in full."""
+    """The checkpoints that speak to them. A dialogue may use just one for a long time, so each
+    counts the listener in full."""
     expects_more: bool
     """Whether another job may come for them."""
     streams: list[Stream] = field(default_factory=list)
@@ -70,7 +71,7 @@ class Listeners:
         self._policy = policy
         self._by_stream: dict[Stream, Listener] = {}
         self._by_utterance: dict[int | None, Listener] = {}
-        """Only those who have, or may have, more than one job."""
+        """This holds only the listeners who have, or may have, more than one job."""
         self._count = 0
         self._demands: dict[int, Demand] = {}
         """The sum over the listeners of each checkpoint that has any."""
@@ -194,7 +195,10 @@ class Listeners:
         return share
 
     def _extra_rows_of(self, stream: Stream) -> float:
-        """A first segment's prompt is paid for before playback starts, but later ones during it."""
+        """Estimate the rows that later segments' prompts and opening steps add to each round.
+
+        The first segment's are not counted, because they run before playback starts.
+        """
         if stream.job.last:
             return 0.0
         rows = stream.prompt_length + stream.spec.opening_steps

@@ -24,7 +24,7 @@ IDLE_REPORT_SECONDS = 0.5
 HUNG_SECONDS = 10.0
 """A step or codec call in flight for this long stops the reports, which are also the heartbeat."""
 HUNG_CLIP_SECONDS = 120.0
-"""The same for a clip. On a CPU, a large encoder needs a minute for a long one."""
+"""A clip that takes this long also stops them. On a CPU, a long clip can take a minute."""
 
 
 class Mailbox(Protocol):
@@ -55,11 +55,11 @@ class EngineLoop:
         batcher.read_finished_audio()
         if batcher.codec_is_due():
             batcher.launch_codec()
-        self._send_events()  # now, because on a CPU the launch below returns only when it is done
+        self._send_events()  # on a CPU the launch below blocks, so the audio must leave first
 
         if batcher.step_is_due():
             batcher.launch_step()
-            self._send_events()  # the refusals
+            self._send_events()  # launching a step can refuse requests
 
         if clips and (events := clips.advance(self._clip_share)):
             self._link.send(events)

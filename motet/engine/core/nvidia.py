@@ -40,7 +40,7 @@ def unusable_because(root: Path = Path("/")) -> str | None:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the installed driver supports, or None if there is no driver."""
+    """Return the newest CUDA that the installed driver supports, or None without a driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))

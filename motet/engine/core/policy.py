@@ -28,7 +28,8 @@ class Policy:
     segment_seconds: float = 3.0
     """The assumed length of a segment. Each one costs its listener a prompt and opening steps."""
     long_opening_seconds: float = 1.0
-    """Where a model's opening steps are worth more audio than this, segments must overlap."""
+    """A listener's segments must overlap if the opening steps times a frame's duration exceed
+    this."""
     silence_seconds: float = 1.0
     """A listener between two segments is forgotten this long after their buffer ran out."""
     absence_seconds: float = 120.0
@@ -48,9 +49,10 @@ class Policy:
     express_burst_seconds: float = 0.5
     """The device time that a burst of newcomers may take beyond that share."""
     loaded_share: float = 1 / 4
-    """The device counts as loaded when a frame for every stream takes this share of a frame."""
+    """The device counts as loaded when a round takes this share of a frame's duration."""
     prebuffer_frames: int = 3
-    """The first chunk on a loaded device, where one frame might not last until the next is made."""
+    """The size of the first chunk on a loaded device, where one frame might end before the next is
+    made."""
     prebuffer_rounds: float = 3.0
     """Playback should start with enough audio for this many rounds of a step and a codec call."""
     max_prebuffer_seconds: float = 0.8

@@ -37,7 +37,7 @@ class StepResult(NamedTuple):
     has_frame: list[int]
     done: list[int]
     broken: list[int]
-    """Set where the model's output was not finite."""
+    """This is set where the model's output was not finite."""
 
     @classmethod
     def parse(cls, output: Ids, columns: int) -> Self:
@@ -53,7 +53,7 @@ def _as_bytes(matrix: Ids) -> list[bytes]:
 
 
 class Runner:
-    """Runs one checkpoint's steps, in order with those of the runner that it is `beside`.
+    """Runs one checkpoint's steps. They stay in launch order with those of the runner `beside`.
 
     The scheduler needs that order, since it gives a page away while a step may still write to it.
     """
@@ -130,7 +130,7 @@ class Runner:
         return next(fits, need)
 
     def _captured_shapes(self) -> list[StepShape]:
-        """List the shapes to capture. Prompts ride in the step, so joining costs no extra pass."""
+        """List the shapes to capture. Prompts share a step with decoding, which saves a pass."""
         slots = self.slots.spare
         # Past 16 rows the matmuls work on 64 at a time, so the sizes between are no quicker.
         sizes = [n for n in buckets(self.max_rows) if n <= 16 or n % 64 == 0 or n == self.max_rows]

@@ -34,7 +34,8 @@ class ScheduledBatch:
     """The streams that were admitted for this step."""
     rows: int = 0
     checkpoint: int = 0
-    """Whose step it is. The streams in `joined` and `shared` may be those of any checkpoint."""
+    """The checkpoint that runs the step. Streams in `joined` and `shared` may be of any
+    checkpoint."""
     express: bool = False
     """Whether it is kept short for a newcomer."""
     opens: bool = False
@@ -42,9 +43,10 @@ class ScheduledBatch:
 
 
 class Scheduler:
-    """All checkpoints share its slots, queues and ranking, and a step belongs to one of them.
+    """Admits streams, ranks them by deadline, and fills each step with rows.
 
-    `pools` has an entry for each checkpoint. Those of one shape have the same pool.
+    All checkpoints share its slots, queues and ranking, and a step belongs to one of them. `pools`
+    has an entry for each checkpoint, and checkpoints of one shape have the same pool.
     """
 
     def __init__(
@@ -119,7 +121,7 @@ class Scheduler:
         return batch
 
     def someone_is_urgent(self, now: float) -> bool:
-        """Whether a listener who is being generated for is about to run dry."""
+        """Whether the buffer of a listener with a running stream is about to run out."""
         deadlines = (s.deadline(s.frames) for s in self.running if s.status is Status.RUNNING)
         urgent_at = now + self.policy.urgent_seconds
         return any(deadline is not None and deadline < urgent_at for deadline in deadlines)
@@ -168,7 +170,7 @@ class Scheduler:
     def _rank_listeners(self, listeners: list[Stream], now: float) -> tuple[Ranking, float]:
         """Order listeners by when they need a row, and give the least time that any can spare.
 
-        A newcomer has no deadline yet, and goes right after those who are about to run dry.
+        A newcomer has no deadline yet, and goes right after the urgent listeners.
         """
         urgent_at = now + self.policy.urgent_seconds
         ahead_of_newcomers = math.nextafter(urgent_at, now)
@@ -176,11 +178,11 @@ class Scheduler:
         ranking, slack = [], math.inf
         for stream in listeners:
             due = stream.deadline(stream.frames)
-            if due is None:  # its prompt may go in whole, and then it wants short steps
+            if due is None:  # a newcomer's prompt may take one long step, but later steps are short
                 due, spare = urgent_at, (0.0 if stream.launched else self.policy.relaxed_seconds)
             elif stream.job.last and stream.frames > stream.quiet_frames:
                 spare = due - now
-            else:  # it needs a head start, but not at the cost of someone who is really dry
+            else:  # it needs a head start for opening steps, but urgent listeners still go first
                 spare = due - now - self._opening_seconds(stream, round_seconds)
                 due = min(due, max(now + spare, ahead_of_newcomers))
             ranking.append((due, stream))
@@ -201,9 +203,9 @@ class Scheduler:
         return steps * step_seconds + self.costs.of[stream.job.checkpoint].step(rows)
 
     def _insert_files(self, ranking: Ranking, files: list[Stream], now: float) -> None:
-        """Put files ahead of only the relaxed listeners, unless they are owed their minimum share.
+        """Rank files after all listeners but the relaxed ones.
 
-        The rows that they are owed go ahead of the newcomers.
+        Rows that files are owed for their minimum share go ahead of the newcomers instead.
         """
         files = sorted(files, key=attrgetter("served_at"))  # so that they take turns
         owed = max(0, int(self._rows_owed_to_files))
@@ -278,7 +280,7 @@ class Scheduler:
             batch.opens = True
 
     def _count_file_share(self, batch: ScheduledBatch) -> None:
-        """Keep the account of rows that files are owed. It remembers one full step at most."""
+        """Update the rows that files are owed. The debt or credit is at most one full step."""
         rows = sum(not stream.job.paced for stream, _ in batch.decode)
         rows += sum(end - start for stream, start, end in batch.prefill if not stream.job.paced)
         owed = self._rows_owed_to_files + self.policy.file_share * batch.rows - rows

@@ -11,7 +11,7 @@ TYPICAL_POSITIONS = 320
 AMPLE_POSITIONS = 1024
 """A KV cache larger than this for each stream would go unused."""
 LEAST_POSITIONS = 2048
-"""Enough for a prompt with a clip, and one segment of speech."""
+"""This is enough for a prompt with a clip, and for one segment of speech."""
 CLIP_WORKSPACE_BYTES = 1.5 * GB
 """The activations of a clip encoder on the GPU, for the longest clip."""
 CODEC_ACTIVATIONS = 16
@@ -27,19 +27,20 @@ class Needs:
     """The memory that an engine takes beside its weights, in bytes."""
 
     workspace: float
-    """Activations and buffers, however few streams there are."""
+    """The activations and buffers that do not depend on the number of streams."""
     stream_workspace: float
-    """What each stream adds to those."""
+    """What each stream adds to the workspace."""
     state: int
     """The codec state of one stream, or of one primed voice, in all the codecs."""
     position: int
-    """One position in every page pool."""
+    """The size of one position, summed over the page pools."""
 
 
 @dataclass(frozen=True)
 class Sizes:
     streams: int
     voices: int
+    """How many voices can keep the codec state that follows their primer."""
     pages: int
 
 

@@ -74,6 +74,8 @@ GENERATING = (Status.RUNNING, Status.PREEMPTED)
 
 @dataclass(eq=False, slots=True)
 class Stream:
+    """One generation in the engine. The scheduler and the batcher advance its counters."""
+
     id: int
     job: Job
     spec: FrameSpec
@@ -120,7 +122,7 @@ class Stream:
     hidden_frames: int = field(init=False)
     """The leading frames, whose samples are decoded and then dropped."""
     quiet_frames: int = field(init=False)
-    """Those, and the codec's look-ahead. The frame after them brings the first full hop."""
+    """The hidden frames and the codec's look-ahead. The next frame is the first to be heard."""
 
     # Its client
     paused: bool = False
@@ -128,7 +130,7 @@ class Stream:
     live: bool = field(init=False)
     """Whether more ids may be added to `feed`."""
     starts_at: float | None = field(init=False)
-    """When its first sample is played. None: that is as soon as the sample exists."""
+    """When its first sample is played. With None, it is played as soon as it exists."""
     pace: float = field(init=False)
     """The seconds that one frame lasts for its listener."""
     prompt_length: int = field(init=False)
@@ -167,16 +169,17 @@ class Stream:
         )
 
     def deadline(self, frames: int) -> float | None:
-        """Say when the listener will have heard this many frames. None: playback has not begun."""
+        """Say when the listener will have heard this many frames, or None before playback."""
         if self.starts_at is None:
             return None
         return self.starts_at + max(0, frames - self.quiet_frames) * self.pace
 
     def slack(self, frames: int, now: float) -> float:
-        """Give the seconds for which this many frames last. Work is cut to a share of that.
+        """Return the seconds until the listener has heard this many frames.
 
-        It is never less than one frame. Smaller work would cost all streams more than it gave to
-        this one, which may be late only because its silent lead-in was trimmed.
+        A step or a codec call may take only a share of that. It is never less than one frame,
+        because smaller work would slow all streams more than it helped this one, which may be late
+        only because its leading silence was trimmed.
         """
         deadline = self.deadline(frames)
         if deadline is None:

@@ -1,4 +1,8 @@
-"""`Attention` in one kernel when every entry is decoding, and otherwise in two: write, attend."""
+"""Implements `Attention` in Triton.
+
+When every entry is decoding, one kernel writes the cache and attends. With prompt rows in the
+batch, one launch writes and a second one attends.
+"""
 
 import torch
 import triton
@@ -38,10 +42,12 @@ def _attention(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program for each entry and KV head, whose GROUP query heads and RATE steps share the keys.
+    """Attend with one program for each entry and KV head.
 
-    It attends to BK keys at a time, or with BK 0 only rotates. It may both WRITE and attend if
-    RATE is 1 and no other program needs this entry's key.
+    The program's GROUP query heads and RATE time steps share one read of the keys. It takes BK keys
+    at a time, and with BK = 0 it only applies RoPE. It may both WRITE and attend if RATE is 1 and
+    no other program needs this entry's key. D is the head dimension. `turning` is (RoPE table,
+    query norm's weight, key norm's weight, eps), and the last three are None without head norms.
     """
     BD: tl.constexpr = max(16, triton.next_power_of_2(D))
     BQ: tl.constexpr = triton.next_power_of_2(RATE * GROUP)
@@ -68,7 +74,7 @@ def _attention(
         at = located(first + t, first + RATE, where, PAGE, WIDTH)
     await_inputs(PDL)
 
-    # Everything is asked for before anything is used, so that the waits overlap.
+    # Issue every load before any result is used, so that their latencies overlap.
     if QUERY:
         query_parts = read_heads(qkv + (entry * RATE + step) * stride + query_head * D, asks, D, BD)
     if WRITE:
@@ -139,7 +145,7 @@ class TritonAttention(Attention):
         return out
 
     def _vector_shape(self, entries: int, cache: Tensor, rows: Rows) -> tuple[int, int, int] | None:
-        """Heads, parts and warps for `vector_attention`; None where tensor cores are quicker."""
+        """Choose heads, parts and warps for `vector_attention`, or None if tensor cores win."""
         in_a_warp = max(1, 256 // max(16, triton.next_power_of_2(self.head_dim)))
         if self.window or self.rate > 1:
             return None
@@ -148,7 +154,7 @@ class TritonAttention(Attention):
         return (1, 8 * in_a_warp, 8) if entries * self.heads <= chip().sms / 2 else None
 
     def _shape(self, programs: int, dtype: torch.dtype) -> tuple[int, int]:
-        """Keys at a time, and warps. Many small programs hide each other's waits."""
+        """Choose the keys in a block, and the warps. Many small programs hide memory latency."""
         few = programs <= chip().sms and dtype != torch.float32
         return (64, 4) if few else (16, 2)
 

@@ -1,4 +1,4 @@
-"""The backbone's attention by the `flash-attn` package, after our kernel's RoPE and write."""
+"""Runs the backbone's attention in `flash-attn`, after motet's kernel has written the cache."""
 
 from typing import cast
 
@@ -10,14 +10,14 @@ from motet.kernels.cuda.attention import TritonAttention
 from motet.kernels.rows import Rows
 
 PAGE_SIZE = 256
-"""The smallest that the package takes."""
+"""This is the smallest page that the package accepts."""
 
 
 class FlashAttention(TritonAttention):
     """Each entry is a sequence of its own, so prompts and decoding streams mix freely."""
 
     def __call__(self, qkv: Tensor, cache: Tensor, rows: Rows) -> Tensor:
-        if rows.table is None:  # the package knows no rings
+        if rows.table is None:  # the package cannot read a ring buffer
             return super().__call__(qkv, cache, rows)
         if qkv.itemsize != 2:
             raise StartupError("--attention flash needs --dtype bfloat16.")

@@ -1,4 +1,4 @@
-"""Attention without tensor cores, which is quickest where the keys or the entries are few."""
+"""Attends without tensor cores, which is fastest when there are few keys or few entries."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from motet.kernels.cuda.pages import fetch_ahead, located
 from motet.kernels.cuda.rope import read_heads, read_turns, rotated
 
 HELD = tl.constexpr(8)
-"""Keys that a thread has a piece of at once."""
+"""A thread holds a part of this many keys at once."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -21,7 +21,7 @@ def _places(
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tuple:
-    """(offsets, whether they exist) for HELD positions of each part, from its `first` on."""
+    """Return the cache offset and the mask of HELD positions of each part, from `first` on."""
     places: tl.tuple = ()
     for i in tl.static_range(HELD):
         j = first + i * PARTS
@@ -41,7 +41,7 @@ def _read(keys: tl.tensor, values: tl.tensor, inside: tl.tensor, places: tl.tupl
 
 @triton.jit
 def _attend(q: tl.tensor, held: tl.tuple, softmax: tl.tuple) -> tl.tuple:
-    """Add what `_read` gave to a running softmax."""
+    """Add the keys and values that `_read` returned to an online softmax."""
     top, total, mixed = softmax
     scores: tl.tuple = ()
     higher = top
@@ -76,7 +76,7 @@ def vector_attention(
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program has HEADS query heads of one entry, or one head whose keys are dealt into PARTS.
+    """Attend with HEADS query heads of one entry, or one head whose keys are split into PARTS.
 
     Every tensor is [HEADS * PARTS, D] with 16 bytes to a thread, and each of its rows keeps a
     softmax of its own. Only the merging of parts needs a barrier.
@@ -105,7 +105,7 @@ def vector_attention(
     new_v = tl.load(row + (GROUP + 1) * WIDTH + head[:, None] + d, inside, 0.0)
     held = _read(keys, keys + PAGE * WIDTH, inside, places)
     if PDL:
-        pause(0)  # or the assembler, to save registers, would wait for each load in turn
+        pause(0)  # otherwise the assembler saves registers by waiting for each load in turn
 
     q = rotated(query_parts, query_turns, turning[3], D).to(tl.float32) * (D**-0.5 * LOG2_E)
     new_k = rotated(key_parts, key_turns, turning[3], D)

@@ -1,4 +1,4 @@
-"""The GPU of this process, and the kernels' numbers that depend on which chip it is."""
+"""Describes this process's GPU, and holds the tuning values that differ between chips."""
 
 from dataclasses import dataclass
 from functools import cache

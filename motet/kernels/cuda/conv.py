@@ -1,6 +1,7 @@
-"""`Conv` as an implicit matmul: a row is a step, and the inputs are all of its taps.
+"""Implements `Conv` as an implicit matmul, with a row for each time step.
 
-`ends` is (bias, alpha, gain), the last two None without a snake.
+A row's inputs are the channels of all its taps. `ends` holds the epilogue's arguments: (bias,
+alpha, gain). The last two belong to the snake activation, and are None without it.
 """
 
 import torch
@@ -40,7 +41,7 @@ def _snake(
 
 @triton.jit
 def _bias(n: tl.tensor, ends: tl.tuple, N: tl.constexpr, BM: tl.constexpr) -> tl.tensor:
-    """The sums start from it, so that nothing waits for it later."""
+    """Load the bias as the accumulator's first value, so that the epilogue does not wait for it."""
     return tl.load(ends[0] + n, n < N, 0.0).to(tl.float32)[None, :].broadcast_to(BM, n.shape[0])
 
 
@@ -48,7 +49,7 @@ def _bias(n: tl.tensor, ends: tl.tuple, N: tl.constexpr, BM: tl.constexpr) -> tl
 def _weights(
     weight: tl.tensor, k: tl.tensor, n: tl.tensor, DEPTH: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    """[k, n] of a matrix stored as [N, DEPTH]."""
+    """Load the block [k, n] of a matrix that is stored as [N, DEPTH]."""
     return tl.load(
         weight + n[None, :] * DEPTH + k[:, None], (k < DEPTH)[:, None] & (n < N)[None, :], 0.0
     )
@@ -105,7 +106,10 @@ def _conv(
     RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With `second_weight`, a one-tap convolution follows, on results that stay in registers."""
+    """Convolve BM time steps of C channels into N channels.
+
+    With `second_weight`, a convolution of one tap follows, on results that stay in registers.
+    """
     ROUGH: tl.constexpr = x.dtype.element_ty == tl.bfloat16
     ACROSS: tl.constexpr = triton.cdiv(N, BN + EXTRA)
     PER_TAP: tl.constexpr = triton.cdiv(C, BK)
@@ -194,7 +198,7 @@ class TritonConv(Conv):
 
 
 class TritonResidualUnit(ResidualUnit):
-    """Both convolutions in one kernel, where a program can hold all channels."""
+    """Runs both convolutions in one kernel, if one program can hold all the channels."""
 
     def __call__(self, x: Signal, frames: Frames) -> Signal:
         tile = tiles.unit_tile(len(x.out), x.out.shape[1], x.out.itemsize)

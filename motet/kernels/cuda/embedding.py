@@ -1,6 +1,7 @@
-"""`Embedding` as one kernel, which reads all of a row's tables at once.
+"""Implements `Embedding` as one kernel, which reads all of a row's tables at once.
 
-It opens every step and every call of a codec, and is the barrier behind the batch's description.
+It is the first kernel of every step and codec call. It is also a `barrier`, so later kernels may
+read the batch's description before they wait for their inputs.
 """
 
 from collections.abc import Sequence

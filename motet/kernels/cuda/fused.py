@@ -1,4 +1,4 @@
-"""The kernels for CUDA. Importing this imports Triton."""
+"""Collects the kernels for CUDA. Importing this module imports Triton."""
 
 from dataclasses import replace
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""How kernels read and renew the history of a `Streaming` layer, and the depthwise convolution.
+"""Reads and updates the history of a `Streaming` layer, and has the depthwise convolution.
 
 Nothing is gathered or padded first: for each tap, a step points into its chunk or its history.
 """
@@ -13,7 +13,7 @@ from motet.kernels.reference.conv import DepthwiseConv, Streaming
 from motet.kernels.rows import Frames
 
 VARYING = ["slots", "positions", "before", "after", "totals", "steps", "rate", "dilation", "lag"]
-"""Arguments that differ between layers or batches, and are not worth a compilation each."""
+"""These arguments differ between layers or batches, so kernels are not specialised on them."""
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def places_of(
     BM: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tuple:
-    """What `sources` needs to know of BM steps, of which each RUN lie in one frame.
+    """Compute what `sources` needs for BM time steps. Each group of RUN lies in one frame.
 
     With fewer loads than threads, Triton works this out in the layout in which it is used.
     """
@@ -47,7 +47,7 @@ def places_of(
 
 @triton.jit
 def sources(places: tl.tuple, back: tl.tensor, tail: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """For each step, a pointer to the input `back` steps earlier, and whether it is no padding."""
+    """Return each step's pointer to the input `back` steps earlier, and a mask for real inputs."""
     here, ring, phase, in_chunk, past_start, past_end = places
     kept = ring + tl.where(phase >= back, phase - back, phase - back + tail) * C
     rows = tl.where(back <= in_chunk, here - back * C, kept)
@@ -70,7 +70,7 @@ def _remember(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Keep those of a frame's steps that are among the last `tail` of its chunk."""
+    """Copy a frame's steps into the history, if they are among the last `tail` of its chunk."""
     release_next(PDL)
     entry = tl.program_id(0)
     await_inputs(PDL)
@@ -127,7 +127,7 @@ def stream_arguments(layer: Streaming, x: Tensor, frames: Frames) -> tuple[objec
 
 
 def renew_history(layer: Streaming, x: Tensor, frames: Frames) -> None:
-    """A kernel apart, since programs of the convolution read what this overwrites."""
+    """Update the history in a separate kernel, because the convolution reads what it overwrites."""
     if layer.tail:
         block, channels = 2048, x.shape[1]
         launch(

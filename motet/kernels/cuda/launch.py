@@ -1,4 +1,4 @@
-"""Launching Triton kernels so that each starts while the one before it still runs.
+"""Launches Triton kernels so that each one starts while the one before it still runs.
 
 From Hopper on, every launch is a programmatic dependent launch. Until `await_inputs`, any number of
 earlier kernels may be unfinished, so a kernel may read only what was written before the last
@@ -35,7 +35,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object)
 
 @contextmanager
 def compile_ahead(threads: int | None = None) -> Iterator[None]:
-    """Kernels launched inside are compiled in parallel, and not run. Their results are junk."""
+    """Compile the kernels that the block launches, in parallel, and do not run them."""
     token = _only_compile.set(True)
     try:
         with ThreadPoolExecutor(threads or os.cpu_count()) as pool, ExitStack() as compiling:
@@ -51,7 +51,7 @@ def compile_ahead(threads: int | None = None) -> Iterator[None]:
 
 
 def _summary(error: Exception) -> str:
-    """The last line of a compiler's message, which may run to pages."""
+    """Return the last line of a compiler's message, which can be pages long."""
     return str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
 
 
@@ -61,7 +61,7 @@ def compiling_ahead() -> bool:
 
 @triton.jit
 def release_next(PDL: tl.constexpr) -> None:
-    """The next kernel may start once every program of this one has come here, or has ended."""
+    """Let the next kernel start, once every program of this one has come here or has ended."""
     if PDL:
         gdc_launch_dependents()
 
@@ -75,14 +75,14 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def barrier(PDL: tl.constexpr) -> None:
-    """As `await_inputs`, for this kernel and for all later ones."""
+    """Wait as `await_inputs` does, and keep all later kernels from starting before that."""
     await_inputs(PDL)
     release_next(PDL)
 
 
 @triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor) -> None:
-    """Ask L2 for `count` elements, which make whole 16 bytes, without waiting for them."""
+    """Start to load `count` elements into L2. Their size must be a multiple of 16 bytes."""
     tl.inline_asm_elementwise(
         """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.s32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
         @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
@@ -96,7 +96,7 @@ def prefetch(start: tl.tensor, count: tl.tensor) -> None:
 
 @triton.jit
 def pause(cycles: tl.tensor) -> None:
-    """Do nothing for so many clock cycles."""
+    """Do nothing for this many clock cycles."""
     tl.inline_asm_elementwise(
         """{ .reg .pred p; .reg .u32 t; mov.u32 $0, %clock;
         AGAIN: mov.u32 t, %clock; sub.u32 t, t, $0; setp.lt.s32 p, t, $1;
@@ -111,7 +111,7 @@ def pause(cycles: tl.tensor) -> None:
 
 @triton.jit
 def computed(values: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
-    """These float32 `values`, worked out here. Compilers would put that off until their use."""
+    """Force these float32 `values` to be computed here, and not later at their first use."""
     if PDL:
         values = tl.inline_asm_elementwise(
             "mov.f32 $0, $1;", "=f,f", [values], tl.float32, is_pure=False, pack=1

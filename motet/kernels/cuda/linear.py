@@ -1,4 +1,4 @@
-"""`Linear` as one kernel, chosen by the number of rows."""
+"""Implements `Linear` as one Triton kernel, which is chosen by the number of rows."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from motet.kernels.reference.linear import Hidden, Linear
 
 class TritonLinear(Linear):
     scale: Tensor | None = None
-    """[out] float32, by which a quantised weight's rows are multiplied."""
+    """Each row of a quantised weight is multiplied by its entry of this float32 vector."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, **options: Any) -> None:
         super().__init__(weight.contiguous(), bias, **options)
@@ -61,7 +61,7 @@ class TritonLinear(Linear):
         return Hidden(out, out_squares)
 
     def _loading_cycles(self, rows: int) -> int:
-        """The clock cycles over which the programs spread their loads. 0 loads all at once."""
+        """Return the clock cycles over which programs spread their loads, or 0 for no pacing."""
         tuning = chip().tuning
         if tuning.bytes_per_cycle is None or not _small(self):
             return 0
@@ -85,7 +85,10 @@ class TritonLinear(Linear):
     def _fetches(
         self, programs: int, turns: int, bytes_during: int, bytes_after: int
     ) -> tuple[int, int, int]:
-        """A program's `share`, `during` and `after`. A large matmul keeps memory busy itself."""
+        """Return the `share`, `during` and `after` that `matmul.tiled` prefetches by.
+
+        Only a small matmul prefetches while it runs, because a large one uses all the bandwidth.
+        """
         if not self.following:
             return 0, 0, 0
         weight = self.following.weight
@@ -97,7 +100,10 @@ class TritonLinear(Linear):
 
 
 class Fp8Linear(TritonLinear):
-    """Weights in e4m3 with a scale a row, which halves the bytes read. Inputs are not rounded."""
+    """Stores weights in e4m3 with a scale for each row, which halves the bytes that are read.
+
+    The inputs are not quantised.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, **options: Any) -> None:
         super().__init__(weight, bias, **options)
@@ -124,7 +130,7 @@ def _interleave(halves: Tensor) -> Tensor:
 
 
 def _blocks(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor | None:
-    """For TMA, if there is one and the matrix suits it."""
+    """Describe the matrix for TMA. Return None if the GPU has no TMA or cannot use it here."""
     aligned = matrix.data_ptr() % 16 == matrix.stride(0) % 16 == 0
     if chip().overlaps and aligned and matrix.itemsize < 4 and len(matrix) >= rows:
         return TensorDescriptor.from_tensor(matrix, [rows, depth])

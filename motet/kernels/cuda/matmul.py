@@ -1,7 +1,8 @@
-"""The three kernels of `TritonLinear`: for one row, for a few, and for many.
+"""Holds the three matmul kernels of `TritonLinear`: for one row, for a few, and for many.
 
-All end alike. The norm scales a row's result, so the matmul does not wait for it. `ends` is
-(out, scale, bias, eps, residual, the residual's stride), with None for what is absent.
+They share one epilogue. The RMS norm is applied there, as a scale on each row's result, so the
+matmul does not wait for it. `ends` holds the epilogue's arguments: (out, scale, bias, eps,
+residual, the residual's stride), with None for each that is absent.
 """
 
 import triton
@@ -20,9 +21,9 @@ def _cells(
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tuple:
-    """Where the results of rows `m` and BN weight rows go, which exist, and their residual.
+    """Return the output pointers, the mask and the residual for rows `m` and BN weight rows.
 
-    That is read ahead of the matmul, which hides the wait for it.
+    The residual is loaded before the matmul, which hides its latency.
     """
     FOLD: tl.constexpr = 2 if ACTIVATION == "swiglu" else 1
     n = first // FOLD + tl.arange(0, BN // FOLD)[None, :]
@@ -42,7 +43,7 @@ def _finish(
     ends: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """Gives what it has stored, with zeros where there is no cell."""
+    """Apply the epilogue and store the result. Return it too, with zeros outside the mask."""
     scale, bias, eps = ends[1], ends[2], ends[3]
     n = first + tl.arange(0, y.shape[1])[None, :]
     if eps is not None:
@@ -68,9 +69,9 @@ def _finish(
 
 @triton.jit
 def _take_turn(cycles: tl.tensor, PDL: tl.constexpr) -> None:
-    """Spread the programs' loads over `cycles`, and have the next kernel's follow on.
+    """Spread the programs' weight loads over `cycles`, and let the next kernel's loads follow.
 
-    Asked for all at once, weights would queue up in front of the running kernel's inputs.
+    If all the weights were requested at once, they would delay the running kernel's inputs.
     """
     LAUNCH_CYCLES: tl.constexpr = 2000  # from `release_next` until the next kernel runs
     if PDL:
@@ -98,7 +99,7 @@ def vector(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program loads its BN weight rows into registers while earlier kernels still run."""
+    """Multiply one or two rows. Each program loads BN weight rows while earlier kernels run."""
     _take_turn(cycles, PDL)
     first = tl.program_id(1) * BN
     n = first + tl.arange(0, BN)[:, None]
@@ -141,10 +142,10 @@ def _fragments(
     BK: tl.constexpr,
     POLICY: tl.constexpr,
 ) -> tl.tensor:
-    """[warps, COUNT, 32]: COUNT rows from `first`, and 32 of their BK values for each warp.
+    """Load COUNT rows from `first` as [warps, COUNT, 32]. Each warp gets 32 of a row's BK values.
 
-    A thread reads 16 adjacent bytes. Calling those the inputs that a tensor core expects from that
-    thread reorders both factors alike, and spares them the trip through shared memory.
+    A thread reads 16 adjacent bytes, and treats them as the values that a tensor core expects from
+    it. That reorders both factors in the same way, so neither has to pass through shared memory.
     """
     thread = tl.arange(0, COUNT * BK // 8)[:, None]
     row = first + thread // BK * 8 + thread // 4 % 8
@@ -171,7 +172,7 @@ def resident(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """As `vector`, on tensor cores. Each warp sums over a part of the inputs."""
+    """Multiply as `vector` does, on tensor cores. Each warp sums over a part of the inputs."""
     _take_turn(cycles, PDL)
     top, first = tl.program_id(0) * BM, tl.program_id(1) * BN
     held: tl.tuple = ()
@@ -185,7 +186,7 @@ def resident(
     for start in tl.static_range(0, DEPTH, BK):
         inputs += (_fragments(x, x_stride, top, rows, start, DEPTH, BM, BK, ""),)
     if PDL:
-        pause(0)  # or the assembler, to save registers, would wait for each load in turn
+        pause(0)  # otherwise the assembler saves registers by waiting for each load in turn
     y, gram = tl.zeros((BK // 32, BM, BN), tl.float32), tl.zeros((BK // 32, BM, BM), tl.float32)
     for i in tl.static_range(len(held)):
         a = inputs[i]
@@ -219,7 +220,7 @@ def tiled(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A pipeline through shared memory, filled by TMA where `*_blocks` describe how.
+    """Multiply through a pipeline in shared memory. TMA fills it if `*_blocks` are given.
 
     `x_squares` [rows, PARTS] adds up to each row's sum of squares. `out_squares` is that of the
     result, with a part from each program, so that the next norm need not read its input twice.

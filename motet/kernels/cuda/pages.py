@@ -1,4 +1,4 @@
-"""How attention kernels find a slot's positions in the cache.
+"""Finds a slot's positions in the KV cache, for the attention kernels.
 
 `where` is (slot, table, strides), and `strides` begins with those of the cache's pages and of the
 table's rows. Without a table, slot s has page s to itself, as a ring.
@@ -10,7 +10,7 @@ import triton.language as tl
 from motet.kernels.cuda.launch import prefetch
 
 FETCH_POSITIONS = tl.constexpr(128)
-"""The most of one entry that is fetched ahead, since those of a large batch must share L2."""
+"""At most this many positions of an entry are prefetched, because a whole batch shares L2."""
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def located(
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Offsets in the cache, for the `positions` below `end`."""
+    """Return the offsets in the cache of those `positions` that are below `end`."""
     slot, table, strides = where
     page = slot
     if table is not None:

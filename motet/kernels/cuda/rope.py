@@ -1,4 +1,4 @@
-"""The head norm and RoPE, for use inside kernels. Reading is apart, so that it can come early."""
+"""Applies the head norm and RoPE inside kernels. Loads are separate, so they can start early."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def read_turns(
     D: tl.constexpr,
     BD: tl.constexpr,
 ) -> tl.tuple:
-    """What multiplies an element, and what multiplies its partner, each [len(positions), BD]."""
+    """Load the factors of each element and of its RoPE partner, each [len(positions), BD]."""
     d = tl.arange(0, BD)[None, :]
     inside = live[:, None] & (d < D)
     angles = rope + positions[:, None] * D + d % (D // 2)
@@ -27,7 +27,7 @@ def read_turns(
 
 @triton.jit
 def read_heads(heads: tl.tensor, live: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> tl.tuple:
-    """The elements at the pointers `heads`, and their partners, each [len(heads), BD]."""
+    """Load the elements at the pointers `heads`, and their RoPE partners, each [len(heads), BD]."""
     d = tl.arange(0, BD)[None, :]
     inside = live[:, None] & (d < D)
     own = tl.load(heads[:, None] + d, inside, 0.0)

@@ -1,4 +1,4 @@
-"""`Sampler` as one kernel, which sorts nothing, and makes its noise before the logits come."""
+"""Implements `Sampler` as one kernel. It sorts nothing, and makes its noise ahead of the logits."""
 
 import torch
 import triton
@@ -23,14 +23,14 @@ def _mix(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _ordered(scores: tl.tensor) -> tl.tensor:
-    """Unsigned integers that compare as the floats do."""
+    """Map floats to unsigned integers that have the same order. These are called ranks."""
     bits = tl.where(scores == 0, 0.0, scores).to(tl.uint32, bitcast=True)  # -0 ties with 0
     return tl.where(scores < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
 
 
 @triton.jit
 def _floor(ranks: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor:
-    """The highest rank such that those at or above it weigh `enough`."""
+    """Find the highest rank at which the weights of it and of all higher ranks reach `enough`."""
     floor, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
     for _ in range(32):
         weight = tl.sum(tl.where(ranks >= (floor | bit), weights, 0))
@@ -46,10 +46,11 @@ def _tally(count: tl.tensor, bid: tl.tensor, more: tl.tensor, other: tl.tensor) 
 
 @triton.jit
 def _wins(noisy: tl.tensor, scores: tl.tensor, floor: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """Marks the highest `noisy` among the `top_k` scores that are at or above the rank `floor`.
+    """Mark the highest `noisy` among the `top_k` scores that are at or above the rank `floor`.
 
-    If the highest of all has too many scores above its own, the winner is one of those. Noise
-    ignores rank, so their number shrinks by a factor of e or more a round, on average.
+    If the highest of all has too many scores above its own, the winner is one of those, and the
+    search repeats on them. The noise does not depend on the rank, so on average each round divides
+    their number by e or more.
     """
     ranks = _ordered(scores)
     bids = _ordered(noisy).to(tl.uint64) << 32 | ranks.to(tl.uint64)
@@ -153,7 +154,7 @@ class TritonSampler(Sampler):
         embedded: Tensor | None,
     ) -> None:
         if compiling_ahead():
-            out.zero_()  # callers index with it, so it must not be junk
+            out.zero_()  # the kernel will not run, and callers use the result as an index
         by_slot = (sampling.settings, sampling.seeds, sampling.steps)
         launch(
             _sample,

@@ -1,6 +1,6 @@
-"""How a matmul is cut into programs. Rules, not autotuning, so that start-up is short.
+"""Chooses how a matmul is divided into programs. It uses rules, because autotuning is slow.
 
-They follow sweeps on an H100, in which whole layers of each family were timed. The numbers
+The rules follow sweeps on an H100, in which whole layers of each family were timed. The numbers
 that differ from chip to chip are in `chips.py`.
 """
 
@@ -14,7 +14,7 @@ from motet.kernels.cuda.chips import chip
 
 @dataclass(frozen=True)
 class Tile:
-    """A program's share: `rows` by `columns` of the result, `depth` inputs at a time."""
+    """One program computes `rows` by `columns` of the result, from `depth` inputs at a time."""
 
     rows: int
     columns: int
@@ -22,7 +22,7 @@ class Tile:
     warps: int = 4
     stages: int = 3
     extra: int = 0
-    """Further columns, since a block's width must be a power of two: 192 is 128 and 64."""
+    """The width of a second block, because a width must be a power of two: 192 is 128 + 64."""
     registers: int | None = None
     kernel: Literal["vector", "resident", "tiled"] = "tiled"
 
@@ -30,7 +30,7 @@ class Tile:
         return int(cdiv(rows, self.rows) * cdiv(columns, self.columns + self.extra))
 
     def fitted(self) -> Self:
-        """With no more stages of bfloat16 than this GPU's shared memory holds."""
+        """Return this tile with no more bfloat16 stages than the GPU's shared memory holds."""
         buffer_bytes = (self.rows + self.columns + self.extra) * self.depth * 2
         most = chip().shared_bytes // buffer_bytes + chip().tuning.buffers_saved
         return replace(self, stages=min(self.stages, most))
@@ -88,7 +88,10 @@ def conv_tile(rows: int, columns: int, channels: int, itemsize: int) -> Tile:
 
 
 def unit_tile(rows: int, channels: int, itemsize: int) -> Tile | None:
-    """For a residual unit in one kernel, whose programs each need every channel. None: use two."""
+    """Choose the tile for a residual unit in one kernel, or None if it should be two kernels.
+
+    In one kernel, each program must hold every channel.
+    """
     if itemsize == 4 or channels > 192 or rows < 64 * chip().sms:
         return None
     depth = _dividing(channels, 64)
@@ -105,12 +108,12 @@ def _resident(rows: int, columns: int, depth: int) -> Tile:
 
 
 def _dividing(channels: int, most: int) -> int:
-    """A depth that tensor cores take, and that leaves no remainder if one can."""
+    """Choose a depth that tensor cores accept, and that divides `channels` if that is possible."""
     return max(16, min(most, channels & -channels))
 
 
 def _quickest(choices: list[Tile], rows: int, columns: int) -> Tile:
-    """A program's time goes with the bytes that it reads, or its arithmetic if that is more."""
+    """Choose the fastest tile. A program's time is that of its loads or of its arithmetic."""
 
     def time(tile: Tile) -> float:
         width = tile.columns + tile.extra

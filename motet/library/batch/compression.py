@@ -17,7 +17,7 @@ _MOST_PROCESSES = 16
 
 
 class Compressors:
-    """A process starts only when there is work for it."""
+    """A pool of encoder processes. Each one starts only when there is work for it."""
 
     def __init__(self) -> None:
         processes = min(max(usable_cores() - _RESERVED_CORES, 1), _MOST_PROCESSES)
@@ -25,7 +25,7 @@ class Compressors:
         self._pool = ProcessPoolExecutor(processes, context, _follow_parent)
 
     async def compress(self, pcm: bytes, spec: AudioSpec) -> bytes:
-        """`pcm` already has the sample rate, the speed and the volume of `spec`."""
+        """Encode `pcm`, which already has the sample rate, the speed and the volume of `spec`."""
         codec = AudioSpec(spec.format, spec.sample_rate, bit_rate=spec.bit_rate)
         try:
             return await asyncio.wrap_future(self._pool.submit(_compress, pcm, codec))

@@ -52,7 +52,7 @@ class Tally:
     to_do: int
     characters_to_do: int
     cut_short: int
-    """Done, but with a `finish_reason` other than `stop`."""
+    """How many rows are done, but have a `finish_reason` other than `stop`."""
 
 
 class OutputFolder:
@@ -88,7 +88,7 @@ class OutputFolder:
         return row
 
     def reuse_moved_rows(self) -> None:
-        """Copy the audio of rows that have only got a new id, as a row inserted above them causes.
+        """Copy the audio of rows whose id alone has changed, as when a row is inserted above.
 
         One row's new name may be another's old one, so all are copied before any is published.
         """
@@ -135,7 +135,7 @@ class OutputFolder:
         return Tally(*map(int, counts))
 
     async def publish(self, row: Row, audio: bytes, take: dict[str, Any]) -> None:
-        """`take` is what the manifest says of the audio."""
+        """Write a row's file, and record it. `take` is what the manifest says of the audio."""
         staged = self._staging / uuid.uuid4().hex
         await asyncio.to_thread(staged.write_bytes, audio)
         with self._database:
@@ -213,10 +213,10 @@ def _entry(line: int, id: str | None, error: str | None, file: str = "", take: s
 
 
 def _has_audio(path: Path) -> bool:
-    """A power cut can leave a file empty. One that the user has edited is left as it is."""
+    """Whether the file exists and is not empty, which it can be after a power cut."""
     return path.is_file() and path.stat().st_size > 0
 
 
 def _storable(message: str | None) -> str | None:
-    """A message may quote half of a surrogate pair, which UTF-8 cannot hold."""
+    """Replace any half of a surrogate pair that the message quotes, since UTF-8 cannot hold it."""
     return message and message.encode(errors="replace").decode()

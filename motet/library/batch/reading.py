@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from motet.errors import MotetError, RequestError
+from motet.library.files import unknown_encoding
 from motet.speech.request import Options, SpeechRequest
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -47,7 +48,7 @@ def read_records(path: Path, encoding: str) -> Iterator[Record]:
     except OSError as error:
         raise MotetError(f"Cannot read {path}: {error.strerror}.") from None
     except LookupError:
-        raise MotetError(f"There is no text encoding {encoding!r}.") from None
+        raise unknown_encoding(encoding) from None
     except UnicodeError:
         raise MotetError(
             f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its --encoding: "

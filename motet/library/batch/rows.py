@@ -27,7 +27,7 @@ _DELIVERY_FIELDS = ("stream", "stream_format")
 class Row:
     line: int
     id: str | None
-    """None if the row's id cannot be used."""
+    """This is None if the row's id cannot be used."""
     error: str | None = None
     file: str = ""
     fingerprint: str = ""
@@ -44,10 +44,10 @@ class Row:
 
 
 class RowParser:
-    """`defaults` are request fields. A row's clip is looked for from the folder `base`.
+    """Checks records, and fills in the `defaults`, which are request fields.
 
-    Default `pronunciations` only count for the fingerprint here. The synthesizer must apply them,
-    because it builds their table once and not for every row.
+    A clip's path is relative to the folder `base`. Default `pronunciations` count only for the
+    fingerprint here. The synthesizer applies them, so that their table is built only once.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class RowParser:
         self._clip_uri = functools.lru_cache(maxsize=64)(_read_clip)
 
     def parse(self, record: Record, number: int) -> Row:
-        """`number` counts the rows from 1, and names a file whose row has no id."""
+        """Check a record. `number` counts from 1, and names the file of a row that has no id."""
         fields = {name: value for name, value in record.fields.items() if value is not None}
         id = None
         try:
@@ -129,7 +129,7 @@ def _read_clip(path: Path) -> str | None:
 
 
 def _identity(checkpoint: str | None) -> str | None:
-    """A folder is the same checkpoint however its path is written."""
+    """Name a checkpoint so that all the paths to one folder give the same name."""
     is_folder = checkpoint and checkpoint != "demo" and Path(checkpoint).is_dir()
     return str(Path(checkpoint).resolve()) if checkpoint and is_folder else checkpoint
 

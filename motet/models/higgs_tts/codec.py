@@ -68,7 +68,7 @@ def _stage(w: Weights, before: int, stride: int) -> Stage:
 
 class HiggsCodec(Codec):
     def __init__(self, codebooks: Sequence[Codebook], w: Weights, placement: Placement) -> None:
-        # From codes to the first convolution all is linear, so it folds into the tables.
+        # Everything before the first convolution is linear, so it is folded into the tables.
         weight, bias = affine(w, "fc2", *w.shape("fc2.weight"))
         tables = [F.linear(book.widen(book.entries), weight) for book in codebooks]
         tables[0] += bias

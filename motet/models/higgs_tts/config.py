@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json says, and what is the same in all of them."""
+"""Reads a Higgs checkpoint's config.json, and holds the values that all checkpoints share."""
 
 import math
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ from motet.models.source import Source, read_json
 
 SAMPLE_RATE = 24_000
 STRIDES = (8, 5, 4, 2, 3)
-"""Of the codec's blocks, in this order in the encoder and the decoder alike."""
+"""The strides of the codec's blocks. The encoder and the decoder have them in the same order."""
 HOP = math.prod(STRIDES)
 TRAINED_CONTEXT = 8192
 
 CODEC = "tied.embedding.modality_embeddings.0.model"
-"""Where the codec's tensors are."""
+"""The names of the codec's tensors begin with this."""
 
 PUBLISHED_CODEC_SHAPES = {
     f"{CODEC}.{name}": shape
@@ -40,7 +40,7 @@ the `shapes` of a `BlankWeights` to load a full-size codec with no file."""
 
 
 def clip_frames(samples: int) -> int:
-    """How many frames the encoder makes of a clip, which is first padded to one second."""
+    """Count the frames that the encoder makes of a clip, which is first padded to one second."""
     return (max(samples, SAMPLE_RATE) + 841) // HOP
 
 
@@ -50,9 +50,9 @@ class Config:
     context: int
     codebooks: int
     codes: int
-    """Real codes in a codebook. The two ids after them mark its beginning and its end."""
+    """The number of real codes in a codebook. The next two ids mark the beginning and the end."""
     tied: bool
-    """The audio head is the audio embedding."""
+    """Whether the audio head has the same weights as the audio embedding."""
 
     @property
     def begin(self) -> int:

@@ -1,4 +1,4 @@
-"""The encoder of Higgs's codec: how a clip sounds and what it says, quantised together."""
+"""The encoder of Higgs's codec. It quantises a clip's acoustic and semantic features together."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def _snake(w: Weights, name: str, channels: int) -> Layer:
 
 
 class _Acoustic:
-    """Every convolution pads with zeros, so what follows the clip is zeroed after each one."""
+    """Computes acoustic features. It zeroes the padding after each layer, as if there were none."""
 
     def __init__(self, w: Weights, out: int) -> None:
         width = w.shape("conv1.weight")[0]
@@ -81,7 +81,7 @@ def _masked(layers: Sequence[Layer], x: Tensor, length: Tensor) -> Tensor:
 
 
 def _skip_semantic_decoder(w: Weights, width: int, latent: int) -> None:
-    """It rebuilds HuBERT's states from the latent, which only training needs."""
+    """Skip the decoder that rebuilds HuBERT's states from the latent. Only training needs it."""
     w.skip("fc1.weight", width, latent)
     w.skip("fc1.bias", width)
     w = w.under("decoder_semantic")
@@ -121,7 +121,7 @@ class HiggsClipEncoder(ClipEncoder):
         return torch.stack(codes, dim=1).int()
 
     def features(self, clip: Tensor, length: Tensor) -> Tensor:
-        """[samples] to [frames, acoustic + semantic]. A clip is filled up to a second."""
+        """Turn [samples] into [frames, acoustic + semantic]. A short clip is padded to 1 s."""
         clip = F.pad(clip, (0, max(SAMPLE_RATE - len(clip), 0)))
         length = length.clamp(min=SAMPLE_RATE)
         frames = _count_frames(length)

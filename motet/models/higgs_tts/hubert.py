@@ -1,4 +1,4 @@
-"""HuBERT, which gives the codec's encoder what is said in a clip, and the way to its 16 kHz."""
+"""HuBERT gives the codec's encoder its semantic features. The clip is resampled to 16 kHz first."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,9 +41,10 @@ def count_steps(length: Count, layers: int = len(TAPS_AND_STRIDES)) -> Count:
 
 
 def resampling_filter() -> Tensor:
-    """[phases, 1, taps]: torchaudio's default filter from 24 kHz. Any other gives other codes.
+    """Build torchaudio's default filter from 24 kHz to 16 kHz, as [phases, 1, taps].
 
-    It is a sinc with 6 zero crossings under a Hann window. Three samples in give two out.
+    Any other filter gives other codes. It is a sinc with 6 zero crossings under a Hann window, and
+    makes two samples out of every three.
     """
     cutoff = 0.99 * 2 / 3
     offsets = torch.arange(-10, 13).double() - torch.tensor([[0], [1.5]])
@@ -52,7 +53,7 @@ def resampling_filter() -> Tensor:
 
 
 def _features(w: Weights, channels: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """The convolutions have no padding, so only the norm could see what follows the clip."""
+    """Build the feature extractor. Its convolutions have no padding, so only its norm is masked."""
     first, *later = (
         conv(w, f"{i}.conv", channels, channels if i else 1, taps, bias=False, stride=stride)
         for i, (taps, stride) in enumerate(TAPS_AND_STRIDES)
@@ -130,7 +131,7 @@ class Hubert:
         return phases.T.flatten()[: length_at_16k(len(samples))]
 
     def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
-        """From 24 kHz to [frames, width]: the mean of all hidden states, at the codec's rate."""
+        """Turn 24 kHz samples into the mean of all hidden states, as [codec frames, width]."""
         samples, length = self.to_16k(samples), length_at_16k(length)
         x = self.features(samples * within(samples, length), length)
         inside = within(x, count_steps(length))

@@ -19,7 +19,7 @@ from motet.models.source import Source
 
 
 class HiggsModel(Model):
-    """With N codebooks, the rules are these; nothing else is forced or barred.
+    """Samples rows of N codes. Two rules apply, and no other code is forced or forbidden.
 
     - Codebook j holds the begin marker until step j.
     - From step N on, the first end marker in codebook 0 leaves N - 2 more steps, which finish the

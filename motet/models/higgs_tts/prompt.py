@@ -1,4 +1,4 @@
-"""Higgs's prompt. A row is a text id and then a code for each codebook; it has one or the other.
+"""Higgs's prompt. A row holds either a text id, or a code for each codebook.
 
 <|tts|> [<|ref_text|> transcript] [<|ref_audio|> delayed codes] <|text|> text <|audio|>
 """

@@ -21,9 +21,10 @@ from motet.models.slots import Field, Record, Slots
 
 
 class DelayedCodebooks:
-    """Ids below `codes` are sound. The others are markers, which the penalty leaves alone.
+    """Samples rows in the delay pattern, and assembles frames from them.
 
-    The head may score some markers, and a row may hold one more id than it scores.
+    Ids below `codes` are sound. The others are markers, which the repetition penalty ignores. The
+    head may have logits for some markers, and a row may hold one more id than the head has.
     """
 
     def __init__(self, head: Tensor, codes: int, placement: Placement) -> None:
@@ -46,7 +47,7 @@ class DelayedCodebooks:
     def sample(
         self, hidden: Tensor, sampling: SamplingBatch, slots: Slots, channel: int = 0
     ) -> Tensor:
-        """[batch, hidden] to [batch, codebooks] int32, each codebook on its own."""
+        """Sample each codebook on its own: [batch, hidden] gives [batch, codebooks] int32."""
         logits = self._head(hidden).unflatten(1, (self.count, self._vocab))
         return self._sampler(logits, sampling, channel, slots["seen"][..., : self._vocab])
 

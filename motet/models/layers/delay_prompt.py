@@ -6,7 +6,7 @@ from motet.models.prompt import Ids
 
 
 def delayed(codes: Ids, before: int, after: int) -> Ids:
-    """Frames [T, N] to rows [T + N - 1, N]. `before` and `after` fill each column's two ends."""
+    """Turn frames [T, N] into rows [T + N - 1, N]. `before` and `after` fill each column's ends."""
     frames, codebooks = codes.shape
     rows = np.full((frames + codebooks - 1, codebooks), after, np.int32)
     for j in range(codebooks):

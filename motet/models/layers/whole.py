@@ -1,6 +1,6 @@
 """Layers for clip encoders, which see a whole signal once, in float32, and keep no state.
 
-Each takes its `weight` and `bias` from under a name, and gives a function of one tensor.
+Each builder loads the `weight` and `bias` under a name, and returns a function of one tensor.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,12 @@ Layer: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def affine(w: Weights, name: str, *shape: int) -> tuple[Tensor, Tensor]:
-    """A weight of this shape, and the bias for its first axis."""
+    """Load a weight of this shape, and the bias for its first axis."""
     return w.take(f"{name}.weight", *shape), w.take(f"{name}.bias", shape[0])
 
 
 def dense(w: Weights, name: str, out: int, width: int, *, bias: bool = True) -> Layer:
-    """Over [steps, width]."""
+    """Build a linear layer whose input is [steps, width]."""
     return partial(
         F.linear,
         weight=w.take(f"{name}.weight", out, width),
@@ -31,7 +31,7 @@ def dense(w: Weights, name: str, out: int, width: int, *, bias: bool = True) -> 
 
 
 def layer_norm(w: Weights, name: str, width: int, eps: float = 1e-5) -> Layer:
-    """Over [steps, width]."""
+    """Build a layer norm whose input is [steps, width]."""
     weight, bias = affine(w, name, width)
     return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
 
@@ -39,7 +39,7 @@ def layer_norm(w: Weights, name: str, width: int, eps: float = 1e-5) -> Layer:
 def conv(
     w: Weights, name: str, out: int, width: int, taps: int, *, bias: bool = True, **options: int
 ) -> Layer:
-    """Over [width, steps]. The options are `conv1d`'s."""
+    """Build a convolution whose input is [width, steps]. `options` are passed to `conv1d`."""
     return partial(
         F.conv1d,
         weight=w.take(f"{name}.weight", out, width, taps),
@@ -63,7 +63,7 @@ def within(x: Tensor, length: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
-    """Three of [steps, heads, head_dim] to [steps, heads * head_dim]."""
+    """Attend with inputs of [steps, heads, head_dim], and return [steps, heads * head_dim]."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     grouped = q.shape[1] != k.shape[1]
     mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped)
@@ -71,7 +71,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Te
 
 
 def nearest(codebook: Tensor) -> Layer:
-    """For each row of [steps, width], the index of the codebook's closest row.
+    """Build a search that finds the index of the closest entry for each row of [steps, width].
 
     |x - c|² is |x|² - 2 x·c + |c|², and the first term is the same for every c.
     """

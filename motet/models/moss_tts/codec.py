@@ -70,7 +70,7 @@ class MossCodec(Codec):
 
 
 class MossClipEncoder(ClipEncoder):
-    """It is causal, so nothing after the clip matters. It runs on the plain kernels."""
+    """Encodes with the plain kernels. It is causal, so padding after the clip changes nothing."""
 
     def __init__(self, config: CodecConfig, w: Weights, quantiser: Quantiser, ropes: Ropes) -> None:
         self.device = w.device
@@ -87,7 +87,7 @@ class MossClipEncoder(ClipEncoder):
         return EncodedClip(outputs[0][: length // self._hop])
 
     def latent(self, samples: Tensor, length: Tensor) -> Tensor:
-        """[frames, channels]. A last, partial frame counts towards the loudness only."""
+        """Return [frames, channels]. A last, partial frame counts only towards the loudness."""
         frames = len(samples) // self._hop
         x = _levelled(samples, length)[: frames * self._hop, None]
         positions = torch.arange(frames, dtype=torch.int32, device=self.device)
@@ -105,7 +105,7 @@ class MossClipEncoder(ClipEncoder):
 
 
 class _OneRun(Rows):
-    """The rows of one stream, from position 0. Its blocks are known without reading the device."""
+    """The rows of one stream, from position 0. The host knows its blocks without a device read."""
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -125,7 +125,7 @@ def _levelled(samples: Tensor, length: Tensor) -> Tensor:
 def load_codec(
     config: Config, w: Weights, placement: Placement
 ) -> tuple[MossCodec, MossClipEncoder]:
-    table = cache(rope_table)  # The halves run at the same rates.
+    table = cache(rope_table)  # The encoder and the decoder can share their tables.
 
     def ropes(device: torch.device, c: TransformerConfig) -> Tensor:
         """A frame takes a position of the model, so no stream outlasts the model's context."""

@@ -1,4 +1,4 @@
-"""The configs of MOSS-TTS and of its codec, and the look-alikes that must be refused."""
+"""Reads the configs of MOSS-TTS and its codec, and refuses similar models that are not served."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,10 +29,10 @@ class Tokens:
     start: int
     end: int
     user: int
-    """Stands beside the codes of a clip to clone."""
+    """This id accompanies the codes of a clip to clone."""
     speak: int
     delay: int
-    """Stands beside the last rows of audio, in which one codebook after another ends."""
+    """This id accompanies the last rows of audio, in which one codebook after another ends."""
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> Self:
@@ -49,7 +49,7 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """Trades time for channels, or back."""
+    """Folds `size` time steps into the channels in the encoder, and unfolds them in the decoder."""
 
     size: int
 
@@ -64,7 +64,7 @@ class TransformerConfig:
     heads: int
     theta: float
     rate: int
-    """Positions in a frame."""
+    """The number of its positions in one frame."""
     window: int
 
     @property
@@ -109,7 +109,7 @@ class CodecConfig:
         context = config["causal_transformer_context_duration"]
 
         def stages(entries: list[dict[str, Any]]) -> tuple[Patch | TransformerConfig, ...]:
-            """From the frames outwards, so that each patch raises the rate."""
+            """Read the stages from the frames to the samples, so each patch raises the rate."""
             found: list[Patch | TransformerConfig] = []
             rate = 1
             for entry in entries:
@@ -148,7 +148,7 @@ class Config:
     tokens: Tokens
     codebooks: int
     pad: int
-    """The code that stands for no sound. It follows the real ones, so it is their number too."""
+    """The code for no sound. It comes after the real codes, so it also equals their number."""
     codec: CodecConfig
     variant: Variant
     """The published model that the checkpoint is, or is a fine-tune of."""
@@ -159,7 +159,10 @@ class Config:
         variant = _variant(source, config)
         codebooks, codes = config.get("n_vq", 32), config.get("audio_vocab_size", 1024)
         if config.get("audio_pad_code", codes) != codes:
-            raise StartupError(f"The audio_pad_code of {source.name} is not its audio_vocab_size.")
+            raise StartupError(
+                f"The audio_pad_code of {source.name} is not its audio_vocab_size, and motet "
+                "needs the two to be equal. Compare its config.json with the published model's."
+            )
         assert source.codec_folder
         codec, rate = CodecConfig.read(source.codec_folder), config.get("sampling_rate", 24000)
         has = codec.quantiser

@@ -52,8 +52,8 @@ class MossModel(Model):
         self._ending = torch.tensor(ending, dtype=torch.int32, device=placement.device)
         self._lags = torch.arange(self.codebooks, dtype=torch.int32, device=placement.device)
         self.own_fields = [
-            ("opened", np.int32, ()),  # rows of the prompt from its own turn's `start` on
-            ("closed", np.int32, ()),  # rows written from the first `delay` on
+            ("opened", np.int32, ()),  # the prompt's rows since the last `start`
+            ("closed", np.int32, ()),  # the rows written since the first `delay`
             *self._books.fields,
         ]
 

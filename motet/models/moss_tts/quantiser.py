@@ -9,7 +9,7 @@ from motet.models.moss_tts.config import QuantiserConfig
 
 
 class Projection:
-    """A weight-normed convolution of one tap. The checkpoint has none that keeps the width."""
+    """A weight-normed convolution of one tap. It is the identity if the width does not change."""
 
     def __init__(self, w: Weights, inputs: int, outputs: int) -> None:
         if inputs == outputs:
@@ -32,12 +32,12 @@ class Codebook:
         self.widen = Projection(w.under("out_proj"), c.code_width, c.width)
 
     def nearest(self, x: Tensor) -> Tensor:
-        """By cosine."""
+        """Find the entry with the highest cosine similarity to each row."""
         return (self.narrow(x) @ F.normalize(self.entries).T).argmax(dim=1)
 
 
 class Quantiser:
-    """Its first `used` codebooks."""
+    """Quantises with the first `used` codebooks of the checkpoint."""
 
     def __init__(self, c: QuantiserConfig, w: Weights, used: int) -> None:
         self.enter = Projection(w.under("input_proj"), c.inputs, c.width)
@@ -45,7 +45,7 @@ class Quantiser:
         self.leave = Projection(w.under("output_proj"), c.width, c.outputs)
 
     def codes(self, latent: Tensor) -> Tensor:
-        """[frames, inputs] to [frames, codebooks]."""
+        """Turn a latent [frames, inputs] into codes [frames, codebooks]."""
         rest, codes = self.enter(latent), []
         for book in self.books:
             codes.append(book.nearest(rest))
@@ -53,7 +53,7 @@ class Quantiser:
         return torch.stack(codes, dim=1)
 
     def tables(self) -> list[Tensor]:
-        """One [codes, outputs] for each codebook. A frame's latent is the sum of its entries."""
+        """Return a table [codes, outputs] for each codebook. A latent sums one entry of each."""
         tables = [book.widen(book.entries) @ self.leave.weight.T for book in self.books]
         tables[0] += self.leave.bias
         return tables

@@ -1,4 +1,4 @@
-"""The windowed causal transformer that both halves of MOSS's codec are stacks of."""
+"""A causal transformer with a window. MOSS's codec is built from several of them."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ class Layer:
         self, c: TransformerConfig, w: Weights, rope: Tensor, placement: Placement
     ) -> None:
         qk, v = w.take("self_attn.in_projs.0.weight", 3 * c.width, c.width).split(2 * c.width)
-        # The checkpoint rotates neighbours, and our attention rotates a head's two halves.
+        # The checkpoint's RoPE pairs neighbouring channels, and motet's pairs a head's two halves.
         # Reordering queries and keys alike changes no dot product.
         qk = qk.view(2 * c.heads, -1, 2, c.width).transpose(1, 2).flatten(0, 2)
         out = w.take("self_attn.out_projs.0.weight", c.width, c.width)
@@ -50,7 +50,7 @@ class Layer:
 
 
 class Transformer:
-    """Layers between two projections, each absent if it would keep the width.
+    """Layers between two projections. A projection that would not change the width is left out.
 
     With `fp32_out`, the last projection gives float32.
     """
@@ -76,7 +76,7 @@ class Transformer:
             )
 
     def __call__(self, x: Tensor, rows: Rows, caches: Sequence[Tensor]) -> Tensor:
-        """[entries * rate, inputs] to [entries * rate, outputs]."""
+        """Turn [entries * rate, inputs] into [entries * rate, outputs]."""
         x = self.enter(x) if self.enter else x
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, rows, cache)

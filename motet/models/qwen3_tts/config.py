@@ -20,7 +20,10 @@ def check(source: Source) -> None:
     config = read_json(source.folder / "config.json")
     codec = read_json(source.folder / "speech_tokenizer/config.json")
     if codec["model_type"] != "qwen3_tts_tokenizer_12hz":
-        raise StartupError(f"{source.name} is not a 12 Hz model, the only kind that is served.")
+        raise StartupError(
+            f"{source.name} is not a 12 Hz model, and motet serves no other kind of Qwen3-TTS. "
+            "Choose one from `motet models`."
+        )
     if (kind := config["tts_model_type"]) not in TASK_TYPES:
         raise StartupError(
             f"{source.name} has tts_model_type: {kind!r}, and motet implements only "

@@ -1,4 +1,4 @@
-"""How a Base checkpoint hears a clip: as the codec's frames, and as one speaker vector."""
+"""Encodes a clip for a Base checkpoint, as the codec's frames and as one speaker vector."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -45,7 +45,10 @@ def _causal(
     bias: bool = True,
     mode: str = "constant",
 ) -> Layer:
-    """Each layer pads its own input to whole strides: padding the clip once gives other codes."""
+    """Build a causal convolution that pads its own input to whole strides.
+
+    Padding the clip only once, before the first layer, would give other codes.
+    """
     out, width, taps = shape
     layer = conv(w, f"{name}.conv", out, width, taps, bias=bias, stride=stride, dilation=dilation)
     left = (taps - 1) * dilation + 1 - stride
@@ -94,7 +97,7 @@ class _TransformerLayer:
         self.mlp_scale = w.take("mlp_layer_scale.scale", hidden)
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
-        """A clip's time goes mostly into small kernels, so queries and keys rotate together."""
+        """Apply the layer. Queries and keys are rotated together, which saves kernel launches."""
         head_dim, (heads, kv_heads) = cos.shape[2], self.heads
         qkv = F.linear(self.norm(x), self.qkv).view(len(x), -1, head_dim)
         qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], dim=1)
@@ -105,7 +108,7 @@ class _TransformerLayer:
 
 
 class _Quantiser:
-    """Residual: each of the first `used` codebooks takes what those before it have left."""
+    """A residual quantiser: each of the first `used` codebooks encodes what earlier ones left."""
 
     def __init__(self, c: Mapping[str, Any], w: Weights, count: int, used: int) -> None:
         size, width = c["codebook_size"], c["vector_quantization_hidden_dimension"]
@@ -155,7 +158,7 @@ class MimiEncoder:
         ]
 
     def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
-        """[samples] to [frames, codebooks]. The clip's last frame may be a part of one.
+        """Turn [samples] into [frames, codebooks]. The clip's last frame may be incomplete.
 
         Every layer is causal, so what follows the clip matters only in its last, partial stride.
         """

@@ -22,7 +22,7 @@ from motet.models.source import Source, read_json
 from motet.models.tokenizer import TextTokenizer
 
 SPEAKER = -3
-"""In the talker's column: the clip's speaker vector goes here."""
+"""In the talker's column, this marks the position of the clip's speaker vector."""
 
 
 class QwenPrompter(Prompter):
@@ -53,8 +53,8 @@ class QwenPrompter(Prompter):
         tags = self._tags(script)
         parts = [self._rows(head, NONE), self._rows([self.pad] * len(tags[1:]) + [self.bos], tags)]
 
-        # Cloning in context puts the start of the text in the prompt, beside the clip's frames,
-        # and live text has not come yet: it is spoken from the speaker vector alone.
+        # To continue a clip, the prompt needs the start of the text beside the clip's frames.
+        # Live text has not arrived yet, so it is cloned from the speaker vector alone.
         text, primer = self._encode(script.text), None
         if script.clip and script.ref_text and not script.live:
             text, primer = self._encode(script.ref_text) + text, script.clip.codes

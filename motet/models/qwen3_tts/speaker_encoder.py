@@ -26,7 +26,7 @@ DEFAULTS = {  # the published configs leave all of these out
 
 
 def mel_filters(count: int, sample_rate: int) -> Tensor:
-    """[count, bins]: Slaney's triangles, spaced linearly up to 1 kHz (15 mel) and then by ratio."""
+    """Build Slaney's mel filters [count, bins]: linear up to 1 kHz (15 mel), then logarithmic."""
     per_mel = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(HIGHEST_HZ / 1000) / per_mel, count + 2)
     corners = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * per_mel))
@@ -39,12 +39,12 @@ def mel_filters(count: int, sample_rate: int) -> Tensor:
 
 
 class _Span:
-    """The first `length` of so many steps, which are the clip's. The others must not count."""
+    """Marks the first `length` of `steps` time steps as the clip. The rest are padding."""
 
     def __init__(self, steps: int, length: Tensor) -> None:
         self.inside = torch.arange(steps, device=length.device) < length
         self.weights = self.inside / length
-        """[steps]: a sum with these weights is the mean over the clip."""
+        """A sum with these weights [steps] is the mean over the clip."""
         self._last = length - 1
         self._mirrors: dict[int, Tensor] = {}
 
@@ -67,14 +67,14 @@ def _tdnn(
 
 
 def _moments(z: Tensor, weights: Tensor) -> Tensor:
-    """[2 * channels, 1]: the weighted mean over time, then the deviation."""
+    """Return the weighted mean over time and then the deviation, as [2 * channels, 1]."""
     mean = (weights * z).sum(1, keepdim=True)
     variance = (weights * (z - mean).square()).sum(1, keepdim=True)
     return torch.cat([mean, variance.clamp(min=1e-12).sqrt()])
 
 
 class _Block:
-    """SE-Res2Net: each slice of the channels also hears the one before, and all are then gated."""
+    """An SE-Res2Net block. Each slice of channels also gets the previous one, and all are gated."""
 
     def __init__(self, c: Mapping[str, Any], w: Weights, index: int) -> None:
         before, width = c["enc_channels"][index - 1 : index + 1]
@@ -116,7 +116,7 @@ class SpeakerEncoder:
         self.out = conv(w, "fc", c["enc_dim"], 2 * width, 1)
 
     def __call__(self, samples: Tensor, length: Tensor) -> Tensor:
-        """[samples], of which the first `length` are the clip, to [enc_dim]."""
+        """Turn [samples], of which the first `length` are the clip, into a vector [enc_dim]."""
         mel = self.mel(samples, length)
         span = _Span(mel.shape[1], length // HOP)
         x, outputs = self.first(mel, span), []
@@ -130,7 +130,7 @@ class SpeakerEncoder:
         return self.out(_moments(z, attention))[:, 0]
 
     def mel(self, samples: Tensor, length: Tensor) -> Tensor:
-        """[filters, samples // HOP], the logarithm of magnitudes."""
+        """Return the log mel spectrogram, as [filters, samples // HOP]."""
         padded = _Span(len(samples), length).reflect(samples[None], (WINDOW - HOP) // 2)[0]
         bins = torch.stft(
             padded, WINDOW, HOP, window=self.window, center=False, return_complex=True
