@@ -1,13 +1,17 @@
 """The code in the README and the guides runs as it is written, and makes what it says."""
 
+import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from motet.models.hub import DEMO
 from tests.docs.pages import GUIDES, ROOT, code_blocks, name_of
 from tests.servers import FIXTURES, PATIENCE, start_server
 
@@ -17,7 +21,7 @@ ADDRESS = "127.0.0.1:8000"
 RESULTS = {
     "README.md": ["hello.mp3", "anna.mp3"],
     "books.md": ["harbour.srt", "audiobook/01.mp3", "audiobook/02.mp3", "phrases/lights-fast.wav"],
-    "cloning.md": ["cloned.mp3"],
+    "cloning.md": ["cloned.mp3", "dialogue.mp3"],
     "fine-tune.md": ["tuned.mp3"],
     "home-gpu.md": ["answer.mp3"],
     "production.md": [],
@@ -26,10 +30,26 @@ RESULTS = {
 """The files that each page's code writes."""
 
 
+@contextmanager
+def editing(path):
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
 @pytest.fixture(scope="module")
-def server():
-    """`demo` cannot clone, so a tiny random checkpoint stands in for one that can."""
-    with start_server("demo", FIXTURES / "qwen3-tts/base-0b6") as server:
+def server(tmp_path_factory):
+    """Small checkpoints stand in for Qwen's three kinds: presets, cloning and voice design."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    presets, design = (shutil.copytree(DEMO, folder / name) for name in ("presets", "design"))
+    with editing(presets / "config.json") as config:
+        speakers = config["talker_config"]["spk_id"]
+        speakers["vivian"] = speakers["ada"]
+    with editing(design / "config.json") as config:
+        config["tts_model_type"] = "voice_design"
+    with editing(design / "generation_config.json") as sampling:  # the request has no seed
+        sampling.update(do_sample=False, subtalker_dosample=False)
+    with start_server(presets, FIXTURES / "qwen3-tts/base-0b6", design) as server:
         yield server
 
 
