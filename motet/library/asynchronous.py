@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeGuard
 
 from motet.audio.clips import MAX_CLIP_BYTES
 from motet.engine.client import Engine
@@ -205,10 +205,15 @@ def check_same_process(process_id: int) -> None:
         )
 
 
+def is_clip_path(clip: object) -> TypeGuard[str]:
+    """Whether this `ref_audio` is a file's path, and not the audio itself."""
+    return isinstance(clip, str) and len(clip) <= _LONGEST_PATH and not clip.startswith("data:")
+
+
 def parse_options(given: dict[str, Any]) -> Options:
     """Parse a request's options. Here a clip may be bytes or a path, and no name may be unknown."""
     clip = given.get("ref_audio")
-    if isinstance(clip, str) and len(clip) <= _LONGEST_PATH and not clip.startswith("data:"):
+    if is_clip_path(clip):
         clip = Path(clip)
     if isinstance(clip, os.PathLike):
         clip = files.read_bytes(Path(clip), MAX_CLIP_BYTES + 1)

@@ -10,13 +10,12 @@ from typing import Any
 
 from motet.engine.settings import Settings
 from motet.errors import MotetError, invalid
-from motet.library.asynchronous import parse_options
+from motet.library.asynchronous import is_clip_path, parse_options
 from motet.library.batch.reading import Record, is_field
 from motet.speech.request import SpeechRequest
 from motet.voices.store import VoiceStore
 
 _LONGEST_ID = 200  # bytes, since most file systems allow 255 in a name
-_LONGEST_PATH = 4096  # A longer `ref_audio` is base64.
 _MOST_IGNORED = 16
 _VOICE_FIELDS = frozenset({"voice", "speaker", "ref_audio", "references"})
 _DELIVERY_FIELDS = ("stream", "stream_format")
@@ -93,7 +92,7 @@ class RowParser:
             dropped = {*_VOICE_FIELDS, "ref_text"}
             defaults = {name: value for name, value in defaults.items() if name not in dropped}
         clip = fields.get("ref_audio")
-        if isinstance(clip, str) and len(clip) <= _LONGEST_PATH and not clip.startswith("data:"):
+        if is_clip_path(clip):
             if not clip.isprintable():
                 raise invalid("ref_audio", "it should be a file's path or a data URI")
             fields["ref_audio"] = self._clip_uri(self._base / clip)
