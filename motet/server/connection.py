@@ -10,7 +10,7 @@ import enum
 import fcntl
 import sys
 import termios
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,6 +24,8 @@ NO_ROOM_FOR_INPUT = "The server holds too many large requests. Try again shortly
 _CHECKS_PER_STALL = 6
 """How often progress is checked within `STALL_SECONDS`. A timer for each write would cost more."""
 _MESSAGE_OVERHEAD_BYTES = 256
+_RECEIVE_STEP_BYTES = 192 << 10
+"""A reader's system asks for more only after up to this much has been read."""
 
 
 class Phase(enum.Enum):
@@ -43,7 +45,9 @@ class Connection:
         """Whether the reader is behind, so that a write will wait for it."""
         self.input_refused = False
         self.discard_input: Callable[[], None] | None = None
-        """Set by the protocol. It frees the input that `Capacity` has refused."""
+        """The protocol sets this. It frees the input that `Capacity` has refused."""
+        self.end_with_trailer: Callable[[bytes], Awaitable[None]] | None = None
+        """The HTTP protocol sets this. It ends a streamed response with one more header line."""
         self._transport = transport
         self._capacity = capacity
         self._loop = asyncio.get_running_loop()
@@ -53,6 +57,8 @@ class Connection:
         self._phase = Phase.IDLE
         self._seconds_without_sending = self._seconds_without_reading = 0.0
         self._unsent_bytes = 0
+        self._playback_seconds = 0.0
+        """How long a player takes to use up one step of its system's receive buffer."""
         self._schedule_check()
 
     # For the application
@@ -80,6 +86,10 @@ class Connection:
     def trust(self) -> None:
         """Note that the client has passed the key check, so that its responses are protected."""
         self._trusted = True
+
+    def expect_bit_rate(self, bit_rate: int | None) -> None:
+        """Allow for a player of a low bit rate, which shows its progress only after minutes."""
+        self._playback_seconds = 8 * _RECEIVE_STEP_BYTES / bit_rate if bit_rate else 0.0
 
     def hold_input(self, size: int) -> None:
         """Count `size` more bytes of memory against the limits, or fewer if it is negative."""
@@ -153,7 +163,8 @@ class Connection:
 
     def closed(self) -> None:
         self.abandon()
-        self.discard_input = None  # a reference cycle would be left to the garbage collector
+        # A reference cycle would be left to the garbage collector.
+        self.discard_input = self.end_with_trailer = None
         self._timer.cancel()
         self._capacity.remove(self)
 
@@ -179,7 +190,8 @@ class Connection:
 
     def _has_stalled(self) -> bool:
         if self._unsent_bytes:
-            return self._seconds_without_reading >= limits.STALL_SECONDS
+            allowed = max(limits.STALL_SECONDS, self._playback_seconds)
+            return self._seconds_without_reading >= allowed
         if self._phase is Phase.RECEIVING:
             return self._seconds_without_sending >= limits.STALL_SECONDS
         # The bytes of a head do not count as sending, so one cannot be dripped for ever.

@@ -19,6 +19,7 @@ from motet.server.openai.ignored import ignored_fields_header
 from motet.server.replies import AudioReply
 from motet.server.request_metrics import RequestMetrics
 from motet.server.state import server_of
+from motet.speech.events import Done
 from motet.speech.output import Output, Packaging
 from motet.speech.request import Options, SpeechRequest
 from motet.speech.resolved import ResolvedRequest
@@ -114,6 +115,7 @@ class VendorReply(AudioReply):
             headers["content-type"] = self.MEDIA_TYPE
         if not utterance.paced:
             headers["content-length"] = len(first_body)
+            headers["x-finish-reason"] = utterance.finish_reason
         return headers
 
 
@@ -172,6 +174,11 @@ def renaming(**names: str) -> Iterator[None]:
 def audio_pieces(audio: bytes) -> list[bytes]:
     """Cut audio into the pieces for single messages. Each holds whole samples."""
     return [audio[start : start + _PIECE_BYTES] for start in range(0, len(audio), _PIECE_BYTES)]
+
+
+def unusual_finish(done: Done) -> dict[str, object]:
+    """Return the field that says why speech was cut short. The vendors have none of their own."""
+    return {} if done.finish_reason == "stop" else {"finish_reason": done.finish_reason}
 
 
 def status_of(error: RequestError) -> int:

@@ -47,13 +47,17 @@ class AudioReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_metrics = self._request_metrics
+        connection_of(scope).expect_bit_rate(self.output.spec.bit_rate)
         with request_metrics, self.output as output:
             try:
                 async for event in output:
                     if isinstance(event, Audio):
                         request_metrics.count(event)
                     body, is_last = self.translate(event), isinstance(event, Done)
-                    if body or is_last:
+                    if is_last and self._needs_trailer():
+                        await self._write(scope, send, body, is_last=False)
+                        await self._end_with_reason(scope)
+                    elif body or is_last:
                         await self._write(scope, send, body, is_last)
             except RequestError as error:
                 if not self._started:
@@ -63,6 +67,18 @@ class AudioReply(Response):
                 # After a 200, only a broken connection tells every client of a failure.
                 await connection_of(scope).drop()
             request_metrics.end(output.utterance.finish_reason)
+
+    def _needs_trailer(self) -> bool:
+        """Return whether a stream was cut short by something other than the caller's own limit."""
+        utterance = self.output.utterance
+        reason, options = utterance.finish_reason, utterance.resolved.options
+        if reason == "stop" or not utterance.paced:
+            return False
+        return reason == "guard" or not (options.max_new_tokens or options.frames_per_character)
+
+    async def _end_with_reason(self, scope: Scope) -> None:
+        if end := connection_of(scope).end_with_trailer:  # it is None once the client has left
+            await end(b"x-finish-reason: %b" % self.output.utterance.finish_reason.encode())
 
     async def _write(self, scope: Scope, send: Send, body: bytes, is_last: bool) -> None:
         if not self._started:

@@ -65,6 +65,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._connection = Connection(transport, self._capacity)
         self._connection.discard_input = self._discard_input
+        self._connection.end_with_trailer = self._end_with_trailer
         self.app_state = {"connection": self._connection}  # copied into each request's scope
         if not self._capacity.admit(self._connection):
             self._refuse(_TOO_MANY_CONNECTIONS, 503)
@@ -209,6 +210,14 @@ class HttpProtocol(HttpToolsProtocol):
         client = self.transport.get_extra_info("socket")
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         return cycle.send(message)
+
+    def _end_with_trailer(self, line: bytes) -> Awaitable[None]:
+        """Write the last chunk here, because uvicorn cannot send a trailer. HTTP/1.0 has none."""
+        cycle = self._running
+        assert cycle
+        end = b"0\r\n%b\r\n\r\n" % line if cycle.chunked_encoding else b""
+        message: Any = {"type": "http.response.body", "body": end}
+        return self._send_without_chunks(cycle, message)
 
 
 class _MeasuredQueue(asyncio.Queue[Any]):

@@ -19,6 +19,8 @@ URGENT_SECONDS = 0.2
 """A listener with less audio than this in hand goes before one who has none yet."""
 SHORTEST_BURST_SECONDS, LONGEST_BURST_SECONDS = 0.001, 0.02
 """How long the queue runs before it lets the event loop read and send."""
+IDLE_SECONDS = 0.5
+"""After so long without work, earlier turns of the event loop say nothing about the next one."""
 
 
 class EncodeQueue:
@@ -28,12 +30,16 @@ class EncodeQueue:
     """
 
     def __init__(self) -> None:
-        self.turn_seconds = 0.0
-        """How long one turn of the event loop has recently taken while there was work here."""
+        self._turn_seconds = self._measured_at = 0.0
         self._playing: list[tuple[float, int, _Work]] = []
         self._starting: deque[_Work] = deque()
         self._order = itertools.count()
         self._scheduled_at: float | None = None
+
+    @property
+    def turn_seconds(self) -> float:
+        """How long one turn of the event loop has recently taken while there was work here."""
+        return self._turn_seconds if time.monotonic() - self._measured_at < IDLE_SECONDS else 0.0
 
     def run(self, work: Callable[[], T], deadline: float | None) -> asyncio.Future[T]:
         """Queue a millisecond or two of work. With no deadline, playback has not begun."""
@@ -65,7 +71,9 @@ class EncodeQueue:
                 except Exception as error:  # it belongs to the request that queued the work
                     future.set_exception(error)
             now = time.monotonic()
-        self.turn_seconds += 0.2 * (now - scheduled_at - self.turn_seconds)
+        average = self._turn_seconds if scheduled_at - self._measured_at < IDLE_SECONDS else 0.0
+        self._turn_seconds = average + 0.2 * (now - scheduled_at - average)
+        self._measured_at = now
         if self._playing or self._starting:
             self._schedule()
 

@@ -48,7 +48,8 @@ class GuardedSegment:
         self.lost_text: list[str] = []
         """The sentences of which words were left out."""
         self.finish_reason: FinishReason = "stop"
-        self._engine, self._script = engine, script
+        self.script = script
+        self._engine = engine
         self._parts = [segment]
         self._bytes_per_second = 2 * resolved.capabilities.sample_rate
         self._takes_words = job.prompt.live
@@ -112,6 +113,12 @@ class GuardedSegment:
         """An estimate of how much audio is still to come from `audio`."""
         made = self._bytes_before + self._attempt.generation.received - self._attempt.gate.trimmed
         return max(0, made - self._bytes_passed) / self._bytes_per_second + self.seconds_to_make
+
+    @property
+    def held_bytes(self) -> int:
+        """How much of its audio is in memory."""
+        made = self._bytes_before + self._attempt.generation.received
+        return made if self._collecting or self.has_pauses else made - self._bytes_passed
 
     @property
     def usage(self) -> Usage:
@@ -212,16 +219,18 @@ class GuardedSegment:
         options, rules = self.resolved.options, self.resolved.text_rules
         ended = attempt.finish_reason == "stop" and not options.raw
         ended_early = (
-            ended
+            (ended or attempt.stopped_by == "silence")
             and not options.duration_tokens
             and early_stop.is_too_short(attempt.speech_seconds, attempt.text, rules)
         )
         if attempt.stopped_by or ended_early:
             self.guard_stops.append(attempt.stopped_by or "early_stop")
         if attempt is not self._first:
-            self._note_lost([attempt.text] if ended_early else [])
+            if ended_early:
+                self.lost_text.append(attempt.text)
+                self.finish_reason = "guard"
             return True
-        if ended_early:
+        if ended_early and (ended or self._bytes_passed or self.job.prompt.live):
             return self._make_up_for_early_stop(attempt)
         failed = attempt.stopped_by or (ended and not attempt.generation.received)
         if failed and not self._bytes_passed and not self.job.prompt.live:
@@ -230,23 +239,18 @@ class GuardedSegment:
         return True
 
     def _make_up_for_early_stop(self, attempt: Attempt) -> bool:
-        """Say again, one by one, the sentences that the listener has not heard."""
+        """Say again, one by one, the sentences that the listener has not heard to their end."""
         rules = self.resolved.text_rules
         seconds = attempt.speech_seconds if self._bytes_passed else 0.0
         sentences = early_stop.sentences(attempt.text, rules)
         reached = early_stop.count_reached(seconds, sentences, rules)
         if early_stop.is_too_short(seconds, " ".join(sentences[:reached]), rules):
-            self._note_lost(sentences[:reached])
+            reached -= 1  # it is better to repeat the start of a sentence than to lose its end
         rest = sentences[reached:]
         # Where each generation is a new speaker, one more speaker is better than several.
-        has_voice = self._script.clip or self._script.voice
+        has_voice = self.script.clip or self.script.voice
         self._to_attempt += rest if has_voice or not rest else [" ".join(rest)]
         return self._bytes_passed > 0
-
-    def _note_lost(self, sentences: list[str]) -> None:
-        if sentences:
-            self.lost_text += sentences
-            self.finish_reason = "guard"
 
     def _start_next(self, last_is_kept: bool) -> bool:
         """Start the next attempt, unless the request's steps are used up."""
@@ -254,7 +258,7 @@ class GuardedSegment:
         if usage.output_tokens >= self.job.max_steps:
             self.finish_reason = worst(self.finish_reason, "length")
             return False
-        script = replace(self._script, text=self._to_attempt.popleft(), live=False)
+        script = replace(self.script, text=self._to_attempt.popleft(), live=False)
         job = replace(
             last,
             prompt=self.resolved.checkpoint.prompter.prompt(script),

@@ -8,9 +8,11 @@ from typing import Literal, Self, TypeAlias, TypeVar
 
 from motet.audio.encoder import Encoder, passes_through
 from motet.audio.formats import AudioSpec
+from motet.errors import RequestError
 from motet.speech.admission import EncodingAdmission
 from motet.speech.encode_queue import EncodeQueue
 from motet.speech.events import Audio, Done, Event, SegmentEnd, Silence, Words
+from motet.speech.memory import AudioMemory
 from motet.speech.utterance import Utterance
 from motet.speech.word_times import WordTimer
 from motet.text.segment import Word
@@ -41,13 +43,15 @@ class Output:
         packaging: Packaging,
         queue: EncodeQueue,
         admission: EncodingAdmission,
+        memory: AudioMemory | None = None,
     ) -> None:
         self.utterance = utterance
         self.spec = spec
         self.admission_seconds = 0.0
         """How long it waited for the worker to have room."""
         self._clock = utterance.clock
-        self._queue, self._admission = queue, admission
+        self._queue, self._admission, self._memory = queue, admission, memory
+        self._failure: RequestError | None = None
         self._source_rate = utterance.resolved.capabilities.sample_rate
         self._is_free = passes_through(spec, self._source_rate)
         self._file_per_segment = packaging in ("segment_streams", "segment_files")
@@ -56,6 +60,8 @@ class Output:
         self._file_offset = 0.0
         """The seconds of audio in the files before the present one."""
         self._held: list[bytes] = []
+        self._file_bytes = 0
+        """How large the whole file is that is being made or sent."""
         self._wants_words = utterance.resolved.options.word_timestamps
         self._timer = WordTimer(self._source_rate, spec.speed) if self._wants_words else None
         self._unsent_words = _NO_WORDS
@@ -71,9 +77,35 @@ class Output:
     def is_listening(self) -> bool:
         return self._clock.is_playing(time.monotonic()) or self.utterance.unspoken > 0
 
+    @property
+    def held_bytes(self) -> int:
+        return self._file_bytes + self.utterance.held_bytes
+
+    @property
+    def may_give_way(self) -> bool:
+        """Whether it is an unfinished file, or a stream whose reader is slower than playback."""
+        if self._clock.seconds_sent:
+            return not self._clock.is_playing(time.monotonic()) and not self._is_sending_file
+        return self._sends_whole_files
+
+    @property
+    def _is_sending_file(self) -> bool:
+        return self._file_bytes > 0 and not self._held
+
     def cancel(self) -> None:
         self.utterance.cancel()
+        self._leave()
+
+    def fail(self, error: RequestError) -> None:
+        """Free the audio now. The iteration raises the error when it goes on."""
+        self._failure = error
+        self._held.clear()
+        self.cancel()
+
+    def _leave(self) -> None:
         self._admission.leave(self)
+        if self._memory:
+            self._memory.leave(self)
 
     def follow_words(self) -> None:
         """Make `words_reached` work without `word_timestamps`. Call this before iterating.
@@ -109,6 +141,8 @@ class Output:
         utterance = self.utterance
         try:
             await self._enter()
+            if self._memory:
+                self._memory.enter(self)
             async for event in utterance:
                 if isinstance(event, bytes | Silence):
                     if self._timer:
@@ -122,16 +156,20 @@ class Output:
                 if isinstance(event, SegmentEnd):
                     if audio := await self._end_segment():
                         yield audio
+                    if self._file_per_segment:
+                        self._file_bytes = 0
                     if self._timer and (words := await self._last_words(self._timer, event)):
                         yield words
                 if not utterance.cancelled:
                     yield event
             if self._encoder and (audio := await self._end_file()):
                 yield audio
+            if self._failure:
+                raise self._failure
             if not utterance.cancelled:
                 yield Done(utterance.finish_reason, utterance.usage)
         finally:
-            self._admission.leave(self)
+            self._leave()
 
     async def _enter(self) -> None:
         if self.utterance.paced and not self._is_free:
@@ -175,13 +213,19 @@ class Output:
         """Do some encoding, and hold the bytes that it gives."""
         if data := work() if self._is_free else await self._in_turn(work, source_seconds):
             self._held.append(data)
+            if self._sends_whole_files and self._memory:
+                self._file_bytes += len(data)
+                self._memory.note_growth(len(data))
 
     async def _settled_words(self, timer: WordTimer) -> Words | None:
         """Give times within a segment if it is long, or if its listener is running out of them."""
-        heard, dry_at = None, self._clock.runs_dry_at
+        heard, dry_at, hurry = None, self._clock.runs_dry_at, False
         if self._wants_words and dry_at and self._queue.turn_seconds < BUSY_TURN_SECONDS:
             heard = self._clock.seconds_sent - max(0.0, dry_at - time.monotonic())
-        return await self._align(timer.take_settled) if timer.is_due(heard) else None
+            hurry = timer.must_hurry(heard, self._clock.underran)
+        if not timer.is_due(heard, hurry):
+            return None
+        return await self._align(partial(timer.take_settled, hurry=hurry))
 
     async def _last_words(self, timer: WordTimer, end: SegmentEnd) -> Words | None:
         complete = end.finish_reason == "stop"

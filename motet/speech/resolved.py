@@ -1,33 +1,18 @@
-"""A request's options, settled against what the chosen checkpoint can do."""
+"""A request whose checkpoint and voice have been found, so that only its text is missing."""
 
 import sys
 from dataclasses import dataclass, field, replace
 
 from motet.engine.client import Checkpoint
-from motet.errors import RequestError, invalid, unsupported
+from motet.errors import RequestError, invalid
 from motet.models.prompt import Capabilities, Ids, Prompt, SamplingParams, Script
-from motet.speech.request import Options, SpeechRequest
+from motet.speech.request import Options
 from motet.speech.speaker import InventedSpeaker
 from motet.text.dialogue import DialogueSegmenter, TurnPacker, TurnText
 from motet.text.segment import Segment
 from motet.text.segmenter import Segmenter, TextRules
+from motet.text.speakers import highest_speaker, speakers_in
 from motet.text.splitter import Granularity
-from motet.voices.settings import find_problem
-from motet.voices.voice import Voice
-
-# Fields that not every model honours, and the value of each that asks for nothing.
-_MODEL_DEPENDENT = {
-    "instructions": None,
-    "ref_audio": None,
-    "x_vector_only_mode": None,
-    "task_type": None,
-    "non_streaming_mode": None,
-    "duration_tokens": None,
-    "repetition_penalty": 1,
-    "subtalker_temperature": None,
-    "subtalker_top_k": None,
-    "subtalker_top_p": None,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,26 +20,34 @@ class ResolvedRequest:
     """Any number of utterances may share one, and all of them keep its voice."""
 
     options: Options
-    """Without `ref_audio`, since many requests may wait in line."""
+    """They hold no `ref_audio`, because many requests may be waiting."""
     checkpoint: Checkpoint
     voice: str
-    """The voice's id, `inline` for a clip in the request, or `none`."""
+    """This is the voice's id, `inline` for a clip in the request, or `none`."""
     ignored: tuple[str, ...]
+    """The request's fields that have no effect are named here."""
     script: Script
-    """Complete but for its text."""
+    """It is complete, except for its text."""
     sampling: tuple[SamplingParams, SamplingParams]
     text_rules: TextRules
     anchor_frames: int
-    """Where the model invents a speaker: how much of one segment the later ones clone."""
+    """If the model invents the speaker, later segments clone this many frames of the first."""
+    room: int | None
+    """This much text fits in one generation. It is None if the text must not be split."""
     speaker: InventedSpeaker = field(default_factory=InventedSpeaker)
     turns: tuple["ResolvedTurn", ...] = ()
-    """The turns of a dialogue. The other fields are then those of its first turn."""
+    """Only a dialogue has turns. The other fields are then those of its first turn."""
     packs_turns: bool = False
     """Its turns share one script, so that several of them can be spoken in one generation."""
 
     @property
     def capabilities(self) -> Capabilities:
         return self.checkpoint.capabilities
+
+    @property
+    def transcript_field(self) -> str:
+        """This names the clip's transcript in a list of ignored fields."""
+        return "ref_text" if self.voice == "inline" else "voice.ref_text"
 
     @property
     def _speaker_key(self) -> tuple[int, str | None]:
@@ -69,10 +62,20 @@ class ResolvedRequest:
         """Whether the model is yet to invent the speaker, whom later segments must clone."""
         return self.anchor_frames > 0 and self.speaker.anchor(self._speaker_key) is None
 
-    def offer_anchor(self, codes: Ids | None) -> None:
-        if self.anchor_frames and codes is not None:
+    def offer_anchor(self, text: str, codes: Ids | None) -> None:
+        """Offer a finished generation as the anchor. One with several speakers is of no use."""
+        if self.anchor_frames and codes is not None and self._has_only_first_speaker(text):
             frame_seconds = self.capabilities.frame_seconds
             self.speaker.offer(codes[: self.anchor_frames], frame_seconds, self._speaker_key)
+
+    def note_speakers(self, script: Script) -> None:
+        """Note who speaks in a tagged script. Raise `RequestError` if a voice would change."""
+        invented = {n for n in speakers_in(script.text) if n > _count_clips(script)}
+        will_be_anchored = self.anchor_frames > 0 and self._has_only_first_speaker(script.text)
+        self.speaker.introduce(invented, will_be_anchored, self._speaker_key)
+
+    def _has_only_first_speaker(self, text: str) -> bool:
+        return not self.capabilities.reads_speaker_tags or speakers_in(text) <= {1}
 
     def script_for(self, text: str, granularity: Granularity) -> Script:
         script = self.script
@@ -84,11 +87,9 @@ class ResolvedRequest:
         return replace(script, text=text)
 
     def ignored_with(self, granularity: Granularity) -> tuple[str, ...]:
-        """The fields that have no effect when the text is cut in this way."""
-        drops_transcript = (
-            granularity == "token" and self.script.ref_text and self.voice == "inline"
-        )
-        return (*self.ignored, "ref_text") if drops_transcript else self.ignored
+        """Return the fields that have no effect when the text is cut in this way."""
+        drops_transcript = granularity == "token" and self.script.ref_text
+        return (*self.ignored, self.transcript_field) if drops_transcript else self.ignored
 
     def for_segment(self, segment: Segment) -> "ResolvedRequest":
         return self.turns[segment.turn].resolved if self.turns else self
@@ -104,13 +105,17 @@ class ResolvedRequest:
             ]
             turns = DialogueSegmenter(texts, granularity)
             return TurnPacker(turns, self.text_rules) if self.packs_turns else turns
-        segmenter = Segmenter(self.text_rules, granularity)
+        rules = self.text_rules
+        has_tags = rules.speaker_tags and not rules.raw
+        if has_tags and highest_speaker(text) > _count_clips(self.script):
+            rules = replace(rules, size=self.room, pauses_split=False)  # to keep the speakers
+        segmenter = Segmenter(rules, granularity)
         segmenter.write(text)
-        segmenter.flush()
+        segmenter.flush(is_last=True)
         return segmenter
 
     def granularity(self, asked: Granularity | None) -> Granularity:
-        """How text that arrives piece by piece is cut, if `asked` is allowed."""
+        """Choose how text that arrives piece by piece is cut, and refuse a way that cannot work."""
         unsplit = self.text_rules.size is None
         if asked is None:
             return "none" if unsplit or not self.text_rules.pauses_split else "sentence"
@@ -141,52 +146,11 @@ class ResolvedTurn:
     text: str
     pause_after: float
     speaker: int = 1
-    """The number in its tag, on a model that reads speaker tags."""
+    """On a model that reads speaker tags, this is the number in the turn's tag."""
 
 
-def apply_voice_settings(
-    options: Options, voice: Voice, capabilities: Capabilities
-) -> tuple[Options, tuple[str, ...]]:
-    """Fill what the request leaves out from the voice, and name the settings that cannot apply.
-
-    Pronunciations are left to the caller, because they add to the request's own.
-    """
-    is_dialogue = isinstance(options, SpeechRequest) and bool(options.turns)
-    applied, ignored = {}, []
-    for name, value in voice.given_settings().items():
-        overridden = name in options.model_fields_set and getattr(options, name) is not None
-        if overridden or name == "pronunciations":
-            continue
-        is_shared = is_dialogue and name in ("speed", "volume")  # all turns have one encoder
-        if is_shared or find_problem(name, value, capabilities):
-            ignored.append(f"voice.{name}")
-        else:
-            applied[name] = value
-    return options.model_copy(update=applied) if applied else options, tuple(ignored)
-
-
-def check_support(options: Options, capabilities: Capabilities) -> None:
-    if options.references and not capabilities.reads_speaker_tags:
-        raise invalid("references", "this model takes a list of one object")
-    values = dict(vars(options))
-    for name in options.model_fields_set & _MODEL_DEPENDENT.keys():
-        if name not in capabilities.supports and values[name] != _MODEL_DEPENDENT[name]:
-            raise unsupported(name)
-    if options.channels != 1:
-        raise RequestError("unsupported_parameter", "This model is mono.", "channels")
-    if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():
-        raise invalid("task_type", f"the checkpoint is {capabilities.task_type}")
-
-
-def choose_sampling(
-    options: Options, capabilities: Capabilities
-) -> tuple[SamplingParams, SamplingParams]:
-    o, default = options, capabilities.sampling
-    main = _sampling_params(default.main, o.temperature, o.top_k, o.top_p, o.repetition_penalty)
-    temperature = 0.0 if o.temperature == 0 else o.subtalker_temperature
-    return main, _sampling_params(
-        default.secondary, temperature, o.subtalker_top_k, o.subtalker_top_p, None
-    )
+def _count_clips(script: Script) -> int:
+    return len(script.speakers) or int(script.clip is not None)
 
 
 def check_fit(prompt: Prompt, script: Script, capabilities: Capabilities, context: int) -> None:
@@ -200,18 +164,3 @@ def check_fit(prompt: Prompt, script: Script, capabilities: Capabilities, contex
         raise RequestError("input_too_long", message, "input")
     if script.duration_tokens and script.duration_tokens > room:
         raise invalid("duration_tokens", f"the context has room for {room:,}")
-
-
-def _sampling_params(
-    default: SamplingParams,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    repetition_penalty: float | None,
-) -> SamplingParams:
-    return SamplingParams(
-        default.temperature if temperature is None else temperature,
-        default.top_k if top_k is None else min(max(top_k, 0), 2**31 - 1),
-        top_p or default.top_p,
-        repetition_penalty or default.repetition_penalty,
-    )

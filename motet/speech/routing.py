@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from motet.engine.client import Checkpoint
-from motet.errors import RequestError
+from motet.errors import RequestError, invalid, unsupported
 from motet.models import catalog
+from motet.models.prompt import Capabilities
 from motet.speech.request import Options
-from motet.speech.resolved import check_support
 from motet.voices import names
 from motet.voices.catalog import Voices
 from motet.voices.kinds import advise, can_use, who_could
@@ -19,7 +19,7 @@ _QWEN_KINDS = {
     "base": "qwen-1.7b-base",
     "voicedesign": "qwen-1.7b-design",
 }
-"""Each `task_type` in lower case, with a published checkpoint of that kind."""
+"""This gives a published checkpoint for each `task_type`, which is in lower case here."""
 _QWEN_NAME = re.compile(rf"qwen3-tts-[\w.-]*-({'|'.join(_QWEN_KINDS)})/?(@|$)")
 _LONGEST_NAME = 256
 _TAKEN_BY = {
@@ -29,7 +29,20 @@ _TAKEN_BY = {
     "duration_tokens": "moss",
     "references": "moss-dialogue",
 }
-"""The fields that ask for a feature, each with a published checkpoint that has it."""
+"""These fields ask for a feature. Each is listed with a published checkpoint that has it."""
+# Not every model honours these fields. Each is listed with the value that asks for nothing.
+_MODEL_DEPENDENT = {
+    "instructions": None,
+    "ref_audio": None,
+    "x_vector_only_mode": None,
+    "task_type": None,
+    "non_streaming_mode": None,
+    "duration_tokens": None,
+    "repetition_penalty": 1,
+    "subtalker_temperature": None,
+    "subtalker_top_k": None,
+    "subtalker_top_p": None,
+}
 
 
 class Router:
@@ -91,14 +104,16 @@ class Router:
         able = _honouring(checkpoints, options)
         if options.ref_audio is not None:
             return able[0], None
-        is_named = names.to_key(options.voice) != "default"
-        if is_named and len(able) < len(checkpoints):
+        key = names.to_key(options.voice)
+        if options.instructions and key == "default":  # there is no voice to style, so design one
+            designers = [each for each in able if each.capabilities.designs_voices]
+            if designers:
+                return designers[0], await self.voices_of(designers).find("default")
+        if len(able) < len(checkpoints):
             # A field must never take a request away from its voice. It is refused instead.
-            voice = await self.voices_of(checkpoints).find(options.voice)
-            if voice:
+            voice = await self.voices_of(checkpoints).resolve(options.voice)
+            if voice and names.to_key(voice.id) in (key, "default"):
                 return _honouring(_speaking(checkpoints, voice), options)[0], voice
-        if options.instructions and not is_named:  # they have no voice to style, so they design one
-            able = [each for each in able if each.capabilities.designs_voices] or able
         voice = await self.voices_of(able).resolve(options.voice)
         return (_speaking(able, voice) or able)[0], voice
 
@@ -135,7 +150,7 @@ def _honouring(checkpoints: Sequence[Checkpoint], options: Options) -> list[Chec
     able, errors = [], []
     for checkpoint in checkpoints:
         try:
-            check_support(options, checkpoint.capabilities)
+            _check_support(options, checkpoint.capabilities)
         except RequestError as error:
             errors.append(error)
         else:
@@ -143,6 +158,20 @@ def _honouring(checkpoints: Sequence[Checkpoint], options: Options) -> list[Chec
     if not able:  # a checkpoint that takes the clip is the one that the request was meant for
         raise next((error for error in errors if error.param != "ref_audio"), errors[0])
     return able
+
+
+def _check_support(options: Options, capabilities: Capabilities) -> None:
+    if options.references and not capabilities.reads_speaker_tags:
+        raise invalid("references", "this model clones one clip, so send only one")
+    values = dict(vars(options))
+    for name in options.model_fields_set & _MODEL_DEPENDENT.keys():
+        if name not in capabilities.supports and values[name] != _MODEL_DEPENDENT[name]:
+            raise unsupported(name)
+    if options.channels != 1:
+        message = "This model is mono. Leave 'channels' out, or set it to 1."
+        raise RequestError("unsupported_parameter", message, "channels")
+    if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():
+        raise invalid("task_type", f"the checkpoint is {capabilities.task_type}")
 
 
 def _speaking(checkpoints: Sequence[Checkpoint], voice: Voice | None) -> list[Checkpoint]:

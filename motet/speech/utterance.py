@@ -107,6 +107,11 @@ class Utterance:
         return seconds / self.resolved.options.speed
 
     @property
+    def held_bytes(self) -> int:
+        """How much of the model's audio is in memory and has not been read."""
+        return sum(each.held_bytes for each in self._running)
+
+    @property
     def usage(self) -> Usage:
         return sum((each.usage for each in self._running), self._retired_usage)
 
@@ -148,7 +153,7 @@ class Utterance:
         if self._writer is None:
             return
         self._flushes.append(event)
-        self._writer.flush()
+        self._writer.flush(is_last)
         if is_last:
             self._writer = None
         self.clock.excuse_gap(time.monotonic())
@@ -169,7 +174,7 @@ class Utterance:
         self._retired_usage = self.usage
         for each in self._running:
             if each.seconds_passed:  # The listener has heard this speaker.
-                each.resolved.offer_anchor(each.codes)
+                each.resolved.offer_anchor(each.text, each.codes)
             each.cancel()
         for queue in (self._running, self._to_play, self._flushes):
             queue.clear()
@@ -335,6 +340,8 @@ class Utterance:
         started = False
         async for pcm in audio_with_pauses(running):
             if not started:
+                if running.resolved.text_rules.speaker_tags and not self.resolved.options.raw:
+                    running.resolved.note_speakers(running.script)
                 started, self._playing = True, running
                 yield SegmentStart(self._played, running.segment)
                 if self._pause_owed:
@@ -373,7 +380,7 @@ class Utterance:
         self.finish_reason = worst(self.finish_reason, running.finish_reason)
         if self.queue_seconds is None:
             self.queue_seconds = running.queue_seconds
-        running.resolved.offer_anchor(running.codes)
+        running.resolved.offer_anchor(running.text, running.codes)
 
     def _no_audio(self, running: GuardedSegment) -> RequestError:
         enough = self.resolved.capabilities.extra_steps + 1

@@ -15,6 +15,8 @@ EARLY_LEAD_SECONDS = 0.2
 EARLY_STEP_SECONDS = 1.0
 """A segment is aligned again only after this much more of its audio has come."""
 
+_HURRIED_STEP_SECONDS, _HURRIED_UNSETTLED_SECONDS = 0.15, 0.1
+"""These take the place of the step and of the next margin when the listener cannot wait."""
 _UNSETTLED_SECONDS = 0.5
 """While more audio is to come, words that end this close to its end may still move."""
 _CONTEXT_SECONDS = 2.0
@@ -47,21 +49,35 @@ class WordTimer:
         self.add(bytes(2 * kept))
         self._added_until += left_out
 
-    def is_due(self, heard: float | None) -> bool:
+    def must_hurry(self, heard: float, underran: bool) -> bool:
+        """Whether the listener would hear words before the usual step gives their times.
+
+        That happens when the engine is slower than playback, or is hardly faster.
+        """
+        in_hand = self._added_until / self._speed - heard
+        is_close = in_hand < EARLY_STEP_SECONDS + _UNSETTLED_SECONDS
+        may_be_slow = underran or heard >= FIRST_EARLY_SECONDS
+        return is_close and may_be_slow and self._has_caught_up(heard)
+
+    def is_due(self, heard: float | None, hurry: bool) -> bool:
         """Whether to call `take_settled`, for a listener who has `heard` so many seconds.
 
         When an agent is interrupted, it counts a word that has no time yet as not heard.
         """
         fresh = self._added_until - self._tried_until
+        if hurry:
+            return fresh >= _HURRIED_STEP_SECONDS
         if heard is None or heard < FIRST_EARLY_SECONDS:
             return fresh >= MAX_UNTIMED_SECONDS
-        caught_up = heard + EARLY_LEAD_SECONDS >= self._taken_until / self._speed
-        return fresh >= (EARLY_STEP_SECONDS if caught_up else MAX_UNTIMED_SECONDS)
+        return fresh >= (EARLY_STEP_SECONDS if self._has_caught_up(heard) else MAX_UNTIMED_SECONDS)
 
-    def take_settled(self, words: Sequence[Word]) -> Words:
+    def _has_caught_up(self, heard: float) -> bool:
+        return heard + EARLY_LEAD_SECONDS >= self._taken_until / self._speed
+
+    def take_settled(self, words: Sequence[Word], hurry: bool = False) -> Words:
         """Return the words whose times more audio is unlikely to change. The last is never one."""
         self._tried_until = self._added_until
-        limit = self._seconds_held - _UNSETTLED_SECONDS
+        limit = self._seconds_held - (_HURRIED_UNSETTLED_SECONDS if hurry else _UNSETTLED_SECONDS)
         spans = self._align(words, complete=False)[: len(words) - self._first - 1]
         spans = [span for span in spans if span.end <= limit]
         times = self._take(words, spans)

@@ -69,7 +69,7 @@ class DialogueSegmenter:
             rules = replace(rules, tags=None, speaker_tags=False)
         segmenter = Segmenter(rules, self._granularity, self._budget)
         segmenter.write(turn.text)
-        segmenter.flush()
+        segmenter.flush(is_last=True)
         return segmenter
 
 

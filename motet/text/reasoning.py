@@ -16,7 +16,8 @@ class OpeningReasoning:
         """The answer has begun."""
         self.skipped = 0
         """How many characters came before the answer."""
-        self._inside = False
+        self.is_open = False
+        """An opening tag has been read, and its closing tag has not."""
         self._held = ""
         """The end of the text so far, which may be the start of a tag."""
 
@@ -24,7 +25,7 @@ class OpeningReasoning:
         """Return the part of the text that belongs to the answer."""
         text, at = self._held + text, 0
         while True:
-            if self._inside:
+            if self.is_open:
                 tag = CLOSING_TAG.search(text, at, partial=True)
                 at = tag.start() if tag else len(text)
             else:
@@ -33,8 +34,8 @@ class OpeningReasoning:
                 tag = _OPENING_TAG.match(text, at, partial=True)
             if tag is None or tag.partial:
                 break
-            at, self._inside = tag.end(), not self._inside
+            at, self.is_open = tag.end(), not self.is_open
         self.skipped += at
-        self.is_over = not self._inside and at < len(text) and (tag is None or flush)
+        self.is_over = not self.is_open and at < len(text) and (tag is None or flush)
         self._held = "" if self.is_over else text[at:]
         return text[at:] if self.is_over else ""

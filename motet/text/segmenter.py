@@ -11,6 +11,7 @@ from collections import deque
 from copy import copy
 from dataclasses import dataclass
 
+from motet.errors import RequestError
 from motet.text.budget import Budget
 from motet.text.invisible import LOST_HALF, InvisibleRemover, mark_lost_halves
 from motet.text.markup import MarkupReader
@@ -24,6 +25,10 @@ from motet.text.spoken import PAUSE, has_words, tidy_spaces
 from motet.text.words import Trace
 
 _READ_AT_ONCE = 256  # characters: the first segment must not wait for a long text to be cleaned
+_UNCLOSED_REASONING = (
+    "The text opens with <think> and has no </think>, so all of it is reasoning and nothing would "
+    "be spoken. Let the language model finish its answer, or remove the tag."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +94,7 @@ class Segmenter:
         self._cleaned = ""
         """The passes' output that the splitter has not seen yet, because a pause comes first."""
         self._flushing = False
+        self._ends_in_reasoning = False
         self._carried_tags: CarriedSpeaker | _CarriedTags = (
             CarriedSpeaker() if rules.speaker_tags else _CarriedTags(rules)
         )
@@ -106,9 +112,10 @@ class Segmenter:
     def write(self, text: str) -> None:
         self._queue(mark_lost_halves(text), flush=False)
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         """Release all that has been written, even if it ends within a sentence."""
         self._queue("", flush=True)
+        self._ends_in_reasoning = bool(is_last and self._reasoning and self._reasoning.is_open)
         self._unread.append(Flush())
 
     def take(self, most_reads: int | None = None) -> Segment | Flush | None:
@@ -116,7 +123,7 @@ class Segmenter:
 
         With `most_reads`, it also gives up after reading that many pieces of 256 characters, so
         that the caller can let other work run. Raises `RequestError` if the text asks for more
-        than its `Budget`.
+        than its `Budget`, or ends within the reasoning that opened it.
         """
         reads = 0
         while (cleaned := self._splitter.take() if self._splitter.may_cut else None) is None:
@@ -184,6 +191,8 @@ class Segmenter:
         self._splitter.close()
         if self._splitter.text or self._written or self._carried_tags.has_sounds:
             return self._segment(self._splitter.take() or "")
+        if self._ends_in_reasoning and not self._unread:
+            raise RequestError("invalid_value", _UNCLOSED_REASONING, "input")
         self._splitter, self._flushing = self._new_splitter(), False
         return Flush()
 

@@ -11,12 +11,16 @@ _SOUND_OR_BRACKET = re.compile(r"\[[^\W\d]+\]|[\[\]]")
 _AS_PARENTHESES = {"[": "(", "]": ")"}
 
 
-def highest_speaker(text: str) -> int:
-    """Raises `RequestError` if the text has a tag that the model does not know."""
+def speakers_in(text: str) -> set[int]:
+    """Return the numbers in a text's tags. Raise `RequestError` if the model does not know one."""
     tags = SPEAKER_TAG.findall(text)
     if unknown := next((tag for tag in tags if tag not in _NUMBERS), None):
         raise invalid("input", f"the speakers are [S1] to [S{MOST_SPEAKERS}], not {unknown[:12]}")
-    return max((_NUMBERS[tag] for tag in tags), default=1)
+    return {_NUMBERS[tag] for tag in tags}
+
+
+def highest_speaker(text: str) -> int:
+    return max(speakers_in(text), default=1)
 
 
 def disarm(text: str) -> str:
@@ -44,7 +48,7 @@ class CarriedSpeaker:
 
     def apply(self, text: str, is_last: bool) -> tuple[str, str]:
         """Return the tag to put first, and the text. A tag with no words after it is left out."""
-        highest_speaker(text)
+        speakers_in(text)  # refuses an unknown tag
         opening, *rest = SPEAKER_TAG.split(text)
         carried, kept = (self._tag, disarm(opening)) if has_words(opening, None) else ("", "")
         for tag, words in zip(SPEAKER_TAG.findall(text), rest, strict=True):

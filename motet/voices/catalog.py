@@ -71,10 +71,13 @@ class Voices:
             return voice
         key = names.to_key(name)
         is_stock_name = key in OPENAI_VOICES or key in _LIVEKIT_VOICES
-        # A stock name under which a voice is stored means that voice, even if it cannot be used.
+        # A name under which a voice is stored means that voice, even if it cannot be used.
         if key != "default" and (not is_stock_name or await self._stored(name)):
             raise await self._not_found(name)
-        return await self.find("default") or self._fallback
+        stored = await self._stored("default")
+        if stored and not self._usable(stored):
+            raise await self._not_found("default")
+        return stored or self._presets.get("default") or self._fallback
 
     async def default(self) -> str | None:
         """Return the id of the default voice, if there is one and it can be read."""
@@ -242,6 +245,7 @@ class Voices:
             problem = f"This model cannot use the stored voice '{stored.id}' ({stored.type})."
             if not stored.preset or stored.preset in KNOWN_PRESETS:
                 problem += f" {who_could(stored.type, stored.preset)}"
+            problem += " With this model, name another voice."
         elif (key := names.to_key(name)) in KNOWN_PRESETS:
             problem += f" {who_could('preset', key)}"
         ids = [voice.id for voice in await self.list(limit=_FILES_EXAMINED)]

@@ -14,7 +14,7 @@ from motet.engine.core.policy import Policy
 from motet.engine.messages import Encode, Encoded, Failed
 from motet.models.clip_encoder import ClipEncoder
 from motet.models.prompt import EncodedClip
-from motet.speech.service import CLIP_PADDING_SECONDS
+from motet.speech.resolver import CLIP_PADDING_SECONDS
 from tests.engine.rig import shared_rig
 from tests.goldens import CASES
 

@@ -222,6 +222,23 @@ async def test_a_reader_too_slow_to_drain_the_kernel_s_queue_is_kept(puppet, lim
         assert puppet.running == [id]
 
 
+async def test_a_player_of_a_low_bit_rate_is_kept_while_it_uses_up_its_buffer(puppet, dial, limit):
+    """At 8 kbit/s a player's system asks for more only after two minutes, as if it had stalled."""
+    limit(STALL_SECONDS=0.05)
+    ids = []
+    for fields in ({"bit_rate": 8000}, {}):
+        body = json.dumps({"input": "Hi.", "raw": True, **fields}).encode()
+        caller = await dial(head(len(body)) + body)
+        ids.append(await puppet.submitted())
+        puppet.sound(ids[-1], seconds=1)
+        assert await caller.status() == 200
+    for protocol in puppet.web.server_state.connections:
+        protocol.transport.write(bytes(32 * MIB))  # more than the systems' buffers take
+    assert await puppet.command(Cancel) == Cancel(ids[1])
+    await asyncio.sleep(4 * limits.STALL_SECONDS)
+    assert puppet.running == ids[:1]
+
+
 async def test_at_the_limit_the_oldest_waiting_connection_gives_way(puppet, dial, limit):
     limit(MAX_CONNECTIONS=3)
     listener = await dial(head() + BODY)

@@ -1,6 +1,7 @@
 """The key, the origin rule and the spelling of paths, on a server with no engine process."""
 
 import re
+from pathlib import Path
 
 import pytest
 from fastapi import APIRouter
@@ -15,6 +16,8 @@ from tests.server.wire import KEY, error_of
 EXTENSION = "chrome-extension://abcdefghijklmnop"
 BROWSER = {"accept-language": "en-GB,en;q=0.9"}
 FORBIDDEN = (403, "origin_not_allowed", None)
+DOCKERFILE = (Path(__file__).parents[2] / "docker/Dockerfile").read_text()
+IMAGE = dict(re.findall(r"^(?:ENV)? +(MOTET_\w+)=(\S+)", DOCKERFILE, re.MULTILINE))
 
 
 def rules(host="127.0.0.1", key=None, origins=()):
@@ -146,8 +149,9 @@ async def test_the_server_s_own_page_works_behind_a_proxy(puppet):
 @pytest.mark.parametrize(
     ("access", "status"),
     [
-        (Access.from_options("0.0.0.0", None, [], published_on), status)
+        (Access.from_options(IMAGE["MOTET_HOST"], None, [], published_on), status)
         for published_on, status in [
+            (IMAGE.get("MOTET_PUBLISHED_ON"), 403),  # as after a plain `docker run`
             ("127.0.0.1:8000", 403),
             ("[::1]:8000", 403),
             ("0.0.0.0:8000", 200),

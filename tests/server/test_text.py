@@ -7,7 +7,8 @@ from motet.engine.messages import Submit
 from motet.speech.service import SpeechService
 from motet.text.pronunciations import Lexicon
 from motet.voices.store import VoiceStore
-from tests.server.sockets.talking import stream
+from tests.server.sockets.talking import stream, types
+from tests.server.wire import error_of
 from tests.speech.scripted import BASE, HIGGS, prompter, tone, wav
 from tests.speech.test_resolved import uri
 
@@ -112,3 +113,26 @@ def test_a_dialogue_equals_its_turns_spoken_apart(tiny_server, streamed):
         (second, 0.3),
         (first, 0),
     ]
+
+
+@pytest.mark.parametrize("path", ["/v1/audio/speech", PREVIEW])
+@pytest.mark.parametrize(
+    "fields", [{"input": "<think>Hm. Yes."}, {"turns": [{"input": "<think>"}]}]
+)
+async def test_reasoning_that_is_never_closed_is_an_error(puppet, path, fields):
+    response = await puppet.http.post(path, json=fields)
+    assert error_of(response) == (400, "invalid_value", "input")
+    assert "has no </think>" in response.text
+
+
+async def test_on_a_socket_unclosed_reasoning_fails_only_when_its_utterance_ends(puppet):
+    async with stream(puppet) as client:
+        await client.send("input.text", text="<think>Hm.")
+        await client.send("input.commit")
+        assert types(await client.until("input.committed")) == ["input.committed"]
+        await client.send("input.done")
+        error, _ = await client.until("session.done")
+        assert "has no </think>" in error["message"]
+        await client.say("Yes.")
+        await puppet.speak()
+        assert (await client.until("audio.start"))[-1]["sentence_text"] == "Yes."

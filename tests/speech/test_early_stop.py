@@ -40,12 +40,28 @@ async def test_a_stream_goes_on_with_the_sentences_that_it_did_not_reach():
     assert (heard.utterance.finish_reason, heard.utterance.lost_text) == ("stop", [])
 
 
+async def test_a_stream_says_a_sentence_again_that_broke_off():
+    service = scripted(tone(0.16), tone(2))
+    heard = await hear(service, " ".join(SENTENCES[1:]))
+    assert asked_for(service, [" ".join(SENTENCES[1:]), *SENTENCES[1:]])
+    assert (heard.utterance.finish_reason, heard.utterance.lost_text) == ("stop", [])
+    assert seconds(heard.pcm) == 4.16
+
+
+async def test_a_stream_that_falls_silent_goes_on_with_the_rest_of_its_segment():
+    service = scripted(np.concatenate([tone(0.48), hush(8)]), tone(2))
+    heard = await hear(service, TEXT)
+    assert asked_for(service, [TEXT, *SENTENCES[1:]])
+    assert heard.pcm.endswith(2 * tone(2).tobytes())
+    assert (heard.utterance.guard_stops, heard.utterance.lost_text) == (["silence"], [])
+
+
 @pytest.mark.parametrize("paced", [True, False])
 async def test_words_that_are_still_missing_are_named(paced):
-    service = scripted(tone(0.16), *[tone(0.16)] * (not paced), tone(2))
+    service = scripted(tone(0.16), tone(0.16), tone(2))
     heard = await hear(service, " ".join(SENTENCES[1:]), paced)
     assert (heard.utterance.finish_reason, heard.utterance.lost_text) == ("guard", [SENTENCES[1]])
-    assert seconds(heard.pcm) == 2.16
+    assert seconds(heard.pcm) == (2.32 if paced else 2.16)
 
 
 async def test_a_seed_replays_every_attempt():

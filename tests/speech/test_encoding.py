@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -155,3 +156,17 @@ async def test_plain_pcm_and_files_never_wait_for_the_core():
     assert await speak(True, "pcm") and await speak(False, "mp3")
     with pytest.raises(RequestError, match="full"):
         await speak(True, "mp3")
+
+
+async def test_a_slow_turn_of_the_loop_is_forgotten_once_the_queue_has_been_idle(monkeypatch):
+    now = 1000.0
+    monkeypatch.setattr("motet.speech.encode_queue.time", SimpleNamespace(monotonic=lambda: now))
+    queue = EncodeQueue()
+    slow = queue.run(bytes, None)
+    now += 1
+    await slow
+    assert queue.turn_seconds == pytest.approx(0.2)
+    now += 60
+    assert queue.turn_seconds == 0
+    await queue.run(bytes, None)
+    assert queue.turn_seconds == 0

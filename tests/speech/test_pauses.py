@@ -78,7 +78,7 @@ async def test_a_designed_voice_that_is_fed_by_word_keeps_its_generation_over_a_
     assert 0.4 <= silences(heard.pcm)[0][0] <= 0.56
 
 
-@pytest.mark.parametrize("text", [" \n\t", "\ud83c", "<think>Hm."])
+@pytest.mark.parametrize("text", [" \n\t", "\ud83c", "<think>Hm.</think>"])
 @pytest.mark.parametrize("raw", [False, True])
 async def test_a_text_with_nothing_to_say_is_a_moment_of_silence(text, raw):
     heard = await hear(scripted(), text, raw=raw and text.isspace())

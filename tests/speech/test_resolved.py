@@ -3,6 +3,7 @@ import base64
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from motet.audio import clips
 from motet.engine.messages import Cancel, Encode
@@ -213,3 +214,13 @@ async def test_the_cache_forgets_the_clip_least_lately_used():
         False,
         True,
     ]
+
+
+async def test_the_voice_generator_is_given_the_words_in_brackets_unless_the_request_is_raw():
+    tokenizer = Tokenizer.from_file(str(MOSS_DESIGN / "tokenizer.json"))
+    service = scripted(model=MOSS_DESIGN)
+    for raw in (False, True):
+        await hear(service, "Do [not] go {now}", instructions="A [calm] man", raw=raw)
+    kept, raw = (tokenizer.decode(job.prompt.rows[:, 0].tolist()) for job in service.engine.jobs)
+    assert "A (calm) man" in kept and "Do (not) go (now)" in kept
+    assert "A  man" in raw and "Do  go\n" in raw

@@ -137,3 +137,18 @@ async def test_without_a_checkpoint_that_clones_a_description_stays_one(tmp_path
     for service in (alone, both):  # storing it again changes nothing
         assert (await service.voices.add("ben", prompt="An old man.")).type == "prompt"
         assert not service.engine.jobs
+
+
+async def test_a_stored_default_voice_speaks_or_is_refused_and_is_never_replaced(tmp_path):
+    service = serving(CUSTOM, BASE, folder=tmp_path)
+    await service.voices.add("default", audio_sample=CLIP)
+    assert (await resolve_for(service, voice="alloy")).voice == "default"
+    for fields, param in [
+        ({"voice": "alloy", "instructions": "Calm."}, "instructions"),
+        ({"model": CUSTOM.name}, "voice"),
+    ]:
+        with pytest.raises(RequestError) as refusal:
+            await resolve_for(service, **fields)
+        assert refusal.value.param == param
+    described = await resolve_for(serving(DESIGN, folder=tmp_path), instructions="An old man.")
+    assert described.script.instructions == "An old man."

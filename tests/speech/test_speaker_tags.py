@@ -12,7 +12,17 @@ from motet.engine.messages import Encode
 from motet.errors import RequestError
 from motet.speech.preview import preview
 from motet.speech.request import SpeechRequest
-from tests.speech.scripted import MOSS, MOSS_DIALOGUE, Heard, scripted, seconds, tone, wav
+from tests.speech.scripted import (
+    MOSS,
+    MOSS_DIALOGUE,
+    Heard,
+    hear,
+    resolve_for,
+    scripted,
+    seconds,
+    tone,
+    wav,
+)
 
 CLIPS = {"ann": wav(tone(1.5)), "bob": wav(tone(2, hertz=120))}
 REFERENCES = [
@@ -144,3 +154,36 @@ async def test_a_refusal_names_its_field(model, fields, param):
 async def test_signs_ranges_and_apostrophes_outlast_the_normaliser(service):
     await speak(service, input="We’ll have -5 for 3-5 days.")
     assert texts(service) == ["[S1]We'll have \N{MINUS SIGN}5 for 3\N{EN DASH}5 days."]
+    await speak(service, input="Note: re-sign my_file at 3:30.")
+    assert texts(service) == ["[S1]Note, re sign my file at 3:30."]
+
+
+async def test_a_transcript_that_cannot_be_used_is_named(service):
+    await service.voices.add("cy", audio_sample=wav(tone(1.2)))
+    for voices, ignored in [(("ann", "bob"), ()), (("ann", "cy"), ("voice.ref_text",))]:
+        heard = await speak(service, turns=turns(*voices))
+        assert heard.utterance.resolved.ignored == ignored
+
+
+async def test_a_text_that_comes_after_its_options_is_kept_whole_too(service):
+    await hear(service, "[S2] " + "This goes on for a while. " * 40, voice="ann")
+    assert len(service.engine.jobs) == 1
+
+
+async def test_a_lone_speaker_with_no_clip_is_cloned_from_the_first_generation(service):
+    resolved = await resolve_for(service)
+    for text in ("One.", "[S1] Two. [S2] Three."):
+        await Heard(service.speak(resolved, text)).task
+    first, second = (job.prompt.rows[:, 1:] for job in service.engine.jobs)
+    assert (1 in first, 1 in second) == (False, True)  # the first generation's codes are all 1
+
+
+@pytest.mark.parametrize("voice", ["default", "ann"])
+async def test_a_speaker_who_cannot_be_kept_is_refused_and_not_replaced(service, voice):
+    resolved = await resolve_for(service, voice=voice)
+    await Heard(service.speak(resolved, "[S1] One. [S2] Two.")).task
+    await Heard(service.speak(resolved, "[S3] Three.")).task
+    again = Heard(service.speak(resolved, "[S2] Four."))
+    with pytest.raises(RequestError, match="Speaker 2 has no clip"):
+        await again.task
+    assert not again.pcm

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,3 +118,28 @@ async def test_words_that_are_fed_one_by_one_are_timed_as_one_segment():
     await heard.task
     assert [word.word for word in words_in(heard)] == ["Sam", "sama", "sasa."]
     assert np.abs(edges(words_in(heard)) - spans).max() <= 0.045
+
+
+@pytest.mark.parametrize("pace", [0.5, 1.0, 1.3])
+async def test_on_a_slow_engine_times_keep_within_a_word_of_the_listener(pace, monkeypatch):
+    """An interrupted agent records only the words that have times. The clock is the test's own."""
+    now = 1000.0
+    monkeypatch.setattr("motet.speech.output.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("motet.speech.output.BUSY_TURN_SECONDS", np.inf)
+    text = " ".join(["sam sama sasa sma samam"] * 3) + "."
+    samples, spans = take(text)
+    service = scripted(None)
+    heard = await listen(service, text)
+    await settle()
+    clock, behind = heard.utterance.clock, []
+    for start in range(0, len(samples), 3840):
+        service.engine.play(0, samples[start : start + 3840])
+        await settle()
+        now += 0.16 / pace
+        played = clock.seconds_sent - max(0, (clock.runs_dry_at or now) - now)
+        if played > 1:
+            behind.append((spans[:, 1] <= played).sum() - len(words_in(heard)))
+    service.engine.finish(0)
+    await heard.task
+    assert max(behind) <= 1
+    assert np.abs(edges(words_in(heard)) - spans).mean() <= 0.03

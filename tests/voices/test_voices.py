@@ -86,7 +86,11 @@ async def test_openai_s_names_mean_the_default_which_can_be_stored(tmp_path):
     await cloning.add("default", audio_sample=LOW)
     await cloning.add("nova", audio_sample=HIGH)
     assert [(await cloning.resolve(name)).id for name in ("alloy", "nova")] == ["default", "nova"]
-    assert await presets.default() == first
+    for name in ("default", "alloy"):  # a preset would be somebody else
+        with pytest.raises(RequestError, match="cannot use the stored voice 'default'"):
+            await presets.resolve(name)
+    assert await presets.default() is None
+    assert (await presets.resolve(first)).id == first
     with pytest.raises(RequestError, match=r"Unknown voice 'nava'\. Available: default, nova\."):
         await cloning.resolve("nava")
 

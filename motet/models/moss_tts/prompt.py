@@ -10,7 +10,11 @@ from motet.models.layers.delay_prompt import delayed
 from motet.models.moss_tts import ttsd
 from motet.models.moss_tts.config import Config
 from motet.models.moss_tts.tidy import tidy
-from motet.models.moss_tts.voice_generator import clean_description, clean_text
+from motet.models.moss_tts.voice_generator import (
+    clean_description,
+    clean_text,
+    keep_bracketed_words,
+)
 from motet.models.prompt import (
     SPEAKER_TAG,
     Capabilities,
@@ -173,7 +177,10 @@ class VoiceGeneratorPrompter(MossPrompter):
         return 0.0
 
     def _cleaned(self, script: Script, text: str) -> tuple[str, str]:
-        return clean_description(script.instructions or ""), clean_text(text)
+        description = script.instructions or ""
+        if script.markup_free:
+            description, text = keep_bracketed_words(description), keep_bracketed_words(text)
+        return clean_description(description), clean_text(text)
 
 
 class TtsdPrompter(MossPrompter):
@@ -200,6 +207,8 @@ class TtsdPrompter(MossPrompter):
         transcripts = [each.transcript for each in speakers if each.transcript]
         text = ttsd.protect_meaning(script.text) if script.markup_free else script.text
         text = ttsd.whole_text(transcripts, text)
+        if script.markup_free:
+            text = ttsd.restore_colons(text)
         clips: list[EncodedClip | None] = [each.clip for each in speakers]
         if clips:
             clips += [None] * (ttsd.highest_speaker(text) - len(clips))

@@ -16,14 +16,24 @@ _MEANINGFUL_MARKS = (
     (re.compile(r"(?<=\w)’(?=\w)"), "'"),
     (re.compile(r"(?<=\d)[-~～](?=\d)"), "\N{EN DASH}"),
     (re.compile(r"(?<![\w-])-(?=\d)"), "\N{MINUS SIGN}"),
+    (re.compile(r"(?<=\d):(?=\d)"), "\N{RATIO}"),
+    (re.compile(r"(?<=[^\W_])[-_]++(?=[^\W_])"), " "),
 )
 
 
 def protect_meaning(text: str) -> str:
-    """Respell the marks that `normalise` must not delete: `3-5` would become 35, and `-5` 5."""
+    """Respell the marks that `normalise` must not change.
+
+    It would turn `3-5` into 35, `-5` into 5, `3:30` into 3,30 and `re-sign` into `resign`.
+    """
     for mark, spelling in _MEANINGFUL_MARKS:
         text = mark.sub(spelling, text)
     return text
+
+
+def restore_colons(text: str) -> str:
+    """After `normalise`, put back the colons that `protect_meaning` has hidden from it."""
+    return text.replace("\N{RATIO}", ":")
 
 
 def whole_text(transcripts: Sequence[str], text: str) -> str:

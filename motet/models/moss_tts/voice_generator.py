@@ -5,6 +5,12 @@ import re
 _AS_COMMAS = dict.fromkeys(map(ord, "【】《》（）『』「」～"), "，")
 _PUNCTUATION_RUN = re.compile(r"[，。！？,.!?;；]+")
 _CHINESE = re.compile(r"[\u4e00-\u9fff]")
+_AS_PARENTHESES = str.maketrans("[]{}", "()()")
+
+
+def keep_bracketed_words(text: str) -> str:
+    """Turn brackets and braces into parentheses, or the clean-up would delete what is in them."""
+    return text.translate(_AS_PARENTHESES)
 
 
 def clean_text(text: str) -> str:

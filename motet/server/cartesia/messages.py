@@ -5,7 +5,7 @@ import time
 
 from motet.errors import RequestError
 from motet.server.cartesia.errors import error_fields
-from motet.server.dialects import audio_pieces, status_of
+from motet.server.dialects import audio_pieces, status_of, unusual_finish
 from motet.server.sockets.contexts import Message
 from motet.speech.events import Audio, Done, Event, Flushed, Words
 
@@ -39,8 +39,8 @@ class Messages:
                 self._flush_id += 1
                 return [message]
             case Done():
-                id = self._context_id
-                return [{"type": "done", "context_id": id, "done": True, "status_code": 200}]
+                done = {"type": "done", "context_id": self._context_id, "done": True}
+                return [{**done, "status_code": 200, **unusual_finish(event)}]
         return []
 
     def _partial(self, type: str, **fields: object) -> Message:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, WebSocket
 from starlette import status
 
 from motet.errors import RequestError
-from motet.server.dialects import audio_pieces, validate
+from motet.server.dialects import audio_pieces, unusual_finish, validate
 from motet.server.elevenlabs.characters import Alignment, SocketAlignment
 from motet.server.elevenlabs.schema import PREFIX, Body, Query, SocketMessage
 from motet.server.errors import describe
@@ -30,7 +30,7 @@ class _Messages:
             case Words():
                 return [self._partial(None, self._alignment.of(event))]
             case Done():
-                return [_final(self._id)]
+                return [{**_final(self._id), **unusual_finish(event)}]
         return []
 
     def _partial(self, audio: bytes | None, alignment: Alignment | None) -> Message:

@@ -6,7 +6,6 @@ from fastapi import APIRouter, WebSocket
 
 from motet.errors import RequestError
 from motet.server.bodies import parsed_size
-from motet.server.connection import connection_of
 from motet.server.errors import describe
 from motet.server.openai import realtime_schema as schema
 from motet.server.openai.realtime_response import Response, event, new_id
@@ -85,7 +84,7 @@ class RealtimeSession(Session[Response]):
         """The session keeps its clip, and so may the latest options. A shared one counts once."""
         values = [*self._settings.motet.values(), *dict(self._resolved_options or {}).values()]
         distinct = {id(value): value for value in values}
-        connection_of(self._websocket.scope).keep_input(parsed_size(list(distinct.values())))
+        self.channel.connection.keep_input(parsed_size(list(distinct.values())))
 
     def _hold(self, item: schema.Item) -> None:
         text = _text_of([item], "item")
@@ -120,9 +119,9 @@ class RealtimeSession(Session[Response]):
         except RequestError as error:
             raise settings.locate(error, "response") from None
         self.check_room()
+        output = self.server.speech.output(self.server.speech.speak(self._resolved, text))
         self._held = still_held
         request_metrics = self.server.track("realtime", f"{self.id}.{self.started}")
-        output = self.server.speech.output(self.server.speech.speak(self._resolved, text))
         if self.open:
             output.start_at(next(reversed(self.open)).output.ends_at)
         self.start(

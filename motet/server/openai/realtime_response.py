@@ -116,12 +116,14 @@ class Response:
         # A client that cancels a response also stops playing it.
         self._on_done(self, time.monotonic() if status == "cancelled" else self.output.ends_at)
         item_status = "completed" if status == "completed" else "incomplete"
+        finish_reason = self.output.utterance.finish_reason
         self._post_response(
             "response.done",
             status=status,
             status_details={"type": status, **details} if details else None,
             output=[self._close_item(item_status)] if self.item_id else [],
             usage=self.output.utterance.usage.as_dict(),
+            **({"finish_reason": finish_reason} if finish_reason == "guard" else {}),
         )
 
     def _item(self, status: str, content: list[dict[str, str]]) -> dict[str, Any]:

@@ -31,9 +31,9 @@ class Channel:
         self.active_at = time.monotonic()
         """When a message last passed, in either direction."""
         self._websocket = websocket
-        self._connection = connection_of(websocket.scope)
-        self._inbox = _Queue(self._connection)
-        self._outbox = _Queue(self._connection)
+        self.connection = connection_of(websocket.scope)
+        self._inbox = _Queue(self.connection)
+        self._outbox = _Queue(self.connection)
         self._handler: asyncio.Task[object] | None = None
         """The task that takes the messages. Whatever it posts is a reply."""
         self._bytes_in_hand = 0
@@ -42,14 +42,14 @@ class Channel:
     async def next_message(self) -> dict[str, Any]:
         """Raises `RequestError` for a frame that is not a JSON object."""
         self._handler = asyncio.current_task()
-        self._connection.hold_input(-self._bytes_in_hand)  # the last message has been handled
+        self.connection.hold_input(-self._bytes_in_hand)  # the last message has been handled
         self._bytes_in_hand = 0
         await self._outbox.at_most(MAX_BODY_BYTES)  # a client that asks, but reads no answers
         while (frame := await self._inbox.get()).get("skipped"):
             pass
         message = _parse(frame)
         self._bytes_in_hand = parsed_size(message)
-        self._connection.hold_input(self._bytes_in_hand)
+        self.connection.hold_input(self._bytes_in_hand)
         return message
 
     async def look_ahead(self) -> AsyncIterator[dict[str, Any]]:

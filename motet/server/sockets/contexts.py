@@ -84,6 +84,7 @@ class Context:
         service, resolved = self._session.server.speech, speech.resolved
         utterance = service.open(resolved, resolved.granularity(None))
         output = service.output(utterance, "stream", speech.spec)
+        self._session.channel.connection.expect_bit_rate(speech.spec.bit_rate)
         request_metrics = self._session.track()
         request_metrics.watch(output)
         request_metrics.note_ignored(resolved.ignored)

@@ -126,6 +126,7 @@ class StreamSession(Session[Turn]):
         streamed = own.stream_audio
         if streamed is None:
             streamed = options.response_format in _HEADERLESS
+        self.channel.connection.expect_bit_rate(options.bit_rate)
         self._config = Config(self.id, resolved, granularity, streamed)
         self.channel.post(
             {
