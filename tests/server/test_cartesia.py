@@ -7,10 +7,9 @@ import json
 import numpy as np
 import pytest
 
-from motet.engine.messages import Cancel
 from motet.server.access import Access
 from motet.voices.store import VoiceStore
-from tests.server.sockets.talking import bare, of_type, types
+from tests.server.sockets.talking import bare, of_type, types, until
 
 RAW = {"container": "raw", "encoding": "pcm_s16le", "sample_rate": 24000}
 REQUEST = {"model_id": "sonic-3", "voice": {"mode": "id", "id": "ada"}, "output_format": RAW}
@@ -214,5 +213,6 @@ async def test_open_contexts_are_limited_and_abandoned_ones_expire(puppet, monke
     monkeypatch.setattr("motet.server.sockets.contexts.ABANDONED_SECONDS", 0.3)
     async with bare(puppet, SOCKET) as client:
         await send(client, "c", "Hello. ", more=True)
-        await puppet.command(Cancel)
-        assert await pending(client) == []
+        await puppet.speak()
+        await until(lambda: puppet.metric("requests_open") == 0)
+        assert set(types(await pending(client))) == {"chunk"}

@@ -15,7 +15,7 @@ from websockets.frames import Frame, Opcode
 from motet.engine.messages import Cancel, Encode
 from motet.server import limits
 from motet.server.access import Access
-from tests.server.sockets.talking import STREAM, bare, realtime, stream
+from tests.server.sockets.talking import STREAM, bare, realtime, stream, until
 from tests.server.wire import error_of
 from tests.servers import PATIENCE
 
@@ -73,12 +73,6 @@ def limit(monkeypatch):
             monkeypatch.setattr(limits, name, value)
 
     return limit
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
 
 
 @pytest.mark.parametrize("body_comes_later", [False, True])

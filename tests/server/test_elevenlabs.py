@@ -136,6 +136,19 @@ async def test_closing_a_context_speaks_the_rest_and_closing_it_again_cancels(pu
         assert not puppet.running
 
 
+async def test_a_quiet_context_speaks_what_it_holds_and_waits_for_a_slow_engine(
+    puppet, monkeypatch
+):
+    monkeypatch.setattr("motet.server.sockets.contexts.ABANDONED_SECONDS", 0.02)
+    async with bare(puppet, MULTI) as client:
+        await send(client, context_id="c", text="Half a")
+        id = await puppet.submitted()
+        await asyncio.sleep(0.1)
+        assert puppet.running == [id]
+        pcm = puppet.sound(id)
+        assert audio([await client.next()]) == pcm
+
+
 async def test_after_a_failure_the_id_is_free_and_the_socket_closes_when_told(puppet):
     async with bare(puppet, MULTI) as client:
         await send(client, context_id="c", text="One", flush=True)

@@ -27,7 +27,7 @@ MAX_ID_LENGTH = 256
 MAX_FLUSHES = 1024
 """The most flushes of a context whose text is still unspoken."""
 ABANDONED_SECONDS = 180.0
-"""A context that has had no text and no audio for this long is dropped, with no message."""
+"""After so long with no text and no audio, a context speaks what it holds, or else is dropped."""
 
 
 class Translator(Protocol):
@@ -178,10 +178,15 @@ class Context:
             self.flush()
 
     def _expire(self) -> None:
-        if (left := self._active_at + ABANDONED_SECONDS - time.monotonic()) > 0:
-            self._expiry = self._loop.call_later(left, self._expire)
-        else:
-            self._session.cancel(self)
+        """Drop an abandoned context, but never one whose text is still to be spoken."""
+        if (left := self._active_at + ABANDONED_SECONDS - time.monotonic()) <= 0:
+            if self.unspoken:
+                self._flush_if_possible()
+            if not (self.ended or len(self._parts) > 1 or self._parts[-1].flushes):
+                self._session.cancel(self)
+                return
+            left = ABANDONED_SECONDS
+        self._expiry = self._loop.call_later(left, self._expire)
 
     def _close(self) -> None:
         for part in self._parts:

@@ -14,6 +14,12 @@ from tests.servers import PATIENCE
 STREAM = "/v1/audio/speech/stream"
 
 
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
 class Client:
     """Binary frames are given as `{"type": "binary", "data": …}`."""
 
