@@ -132,7 +132,6 @@ def test_a_model_that_cannot_load_is_explained(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 async def test_any_number_of_calls_wait_their_turn():
     async with motet.AsyncSynthesizer(FIXTURES / "qwen3-tts/custom-0b6", max_streams=8) as tts:
         calls = (tts.say("Hello.", raw=True, max_new_tokens=1) for _ in range(400))

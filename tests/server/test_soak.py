@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import platform
 import random
 import sys
 import time
@@ -188,6 +189,28 @@ def check(requests, rounds, growth):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_short_soak_leaves_nothing_behind():
     check(requests=600, rounds=2, growth=80)  # the allocator's pools are still filling
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the limit is for x86 CPUs"
+)
+def test_the_engine_does_not_grow_with_each_new_shape_of_batch():
+    """If oneDNN kept a convolution for each shape, this load would add about 130 MiB."""
+    with start_server("demo", env={"MOTET_DEVICE": "cpu"}) as server:
+
+        def speak(seed):
+            rng = random.Random(seed)
+            fields = {"max_new_tokens": rng.randint(2, 40), "stream": rng.random() < 0.5}
+            server.speak(text(rng), raw=True, seed=seed, **fields).raise_for_status()
+
+        _, (_, before) = held(server)
+        for callers in (4, 8, 12):
+            with ThreadPoolExecutor(callers) as threads:
+                list(threads.map(speak, range(100 * callers, 100 * callers + 40)))
+        _, (_, after) = held(server)
+        print(f"The engine grew by {after - before:.0f} MiB.")
+        assert after - before < 80
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
+import base64
 import json
+import shutil
+import zipfile
 
+import numpy as np
 import pytest
 
 from tests.server.wire import error_of
-from tests.servers import FIXTURES
+from tests.servers import FIXTURES, start_server
 
 VOICES = "/v1/audio/voices"
 SHORT = {"raw": True, "seed": 1, "max_new_tokens": 3}
@@ -13,6 +17,10 @@ CLIP = (FIXTURES / "qwen3-tts/clips/a.wav").read_bytes()
 def form(**fields):
     """As multipart, though it has no file."""
     return {name: (None, value) for name, value in fields.items()}
+
+
+def samples(pcm):
+    return np.frombuffer(pcm, np.int16).astype(int)
 
 
 @pytest.fixture
@@ -133,3 +141,22 @@ def test_an_uploaded_clip_speaks_and_is_encoded_once(cloning_server):
     assert error_of(broken) == (400, "invalid_audio", "audio_sample")
     assert server.http.get(f"{VOICES}/anna").json() == voice
     assert server.http.delete(f"{VOICES}/anna").is_success
+
+
+@pytest.mark.slow
+def test_each_voice_of_format_1_speaks_as_its_source_does(tmp_path):
+    folder = shutil.copytree(FIXTURES / "voices-format-1", tmp_path / "voices")
+    with zipfile.ZipFile(folder / "anna.voice") as anna:
+        clip = base64.b64encode(anna.read("clip")).decode()
+    sources = {
+        "alloy": {"voice": "dylan"},
+        "anna": {"ref_audio": clip, "ref_text": "Good morning."},
+        "narrator": {"instructions": "An old sailor, hoarse and slow."},
+    }
+    models = [FIXTURES / "qwen3-tts" / name for name in ("custom-1b7", "base-0b6", "design-1b7")]
+    with start_server(*models, "--voices-dir", folder) as server:
+        for name, source in sources.items():
+            stored = server.speak(voice=name, **SHORT).raise_for_status()
+            assert stored.headers["x-voice"] == name and any(stored.content)
+            direct = server.speak(**source, **SHORT).content
+            assert np.abs(samples(stored.content) - samples(direct)).max() <= 1
