@@ -130,7 +130,7 @@ def _band_powers(frames: NDArray[np.int16], rate: int) -> Floats:
 
 @cache
 def _window_and_edges(size: int, rate: int) -> tuple[Floats, NDArray[np.intp]]:
-    """The bands' edges index a spectrum in which real and imaginary parts alternate."""
+    """Return the window and the bands' edges. In a spectrum, real and imaginary parts alternate."""
     edges = 2 * np.fft.rfftfreq(size, 1 / rate).searchsorted(BAND_EDGES_HZ)
     return np.hanning(size).astype(np.float32), edges
 
@@ -166,7 +166,7 @@ class _Step:
 
 
 class _Search:
-    """The time goes into numpy's calls, not its arithmetic, so each sound takes only four calls."""
+    """Finds the best path. Calls to numpy take most of the time, so a sound makes only four."""
 
     def __init__(self, frames: _FrameScores, words: Sequence[str], complete: bool) -> None:
         self._frames = frames

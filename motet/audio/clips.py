@@ -57,7 +57,7 @@ def from_base64(text: str) -> bytes:
     """Return the file in a `ref_audio` field: base64, with or without a data URI's header."""
     header, _, payload = text.partition(",")
     if header[:5].lower() == "data:" and header[-7:].lower() == ";base64":
-        refusal = _refuse("is not valid base64", "ref_audio")
+        refusal = _refuse("is not valid base64. Send the file as base64 or a data URI", "ref_audio")
     else:
         why = "send the file as base64 or as a data URI. No URL is fetched, and no path is opened"
         payload, refusal = text, invalid("ref_audio", why)
@@ -72,7 +72,7 @@ def from_base64(text: str) -> bytes:
 def load(clip: bytes, rate: int, field: str, shortest: float = MIN_CLIP_SECONDS) -> Samples:
     """Decode a clip to mono at `rate`. It blocks. An error has `field` as its `param`."""
     if len(clip) > MAX_CLIP_BYTES:
-        raise _refuse(f"is larger than {MAX_CLIP_BYTES >> 20} MiB", field)
+        raise _refuse(f"is larger than {MAX_CLIP_BYTES >> 20} MiB. Shorten or compress it", field)
     for read in (_read_with_soundfile, _read_with_pyav):
         try:
             with closing(read(clip)) as blocks, np.errstate(all="ignore"):
@@ -110,7 +110,7 @@ class _DecodingQueue:
 
 @cache
 def _queue_of(process_id: int) -> _DecodingQueue:
-    """Each process has its own queue, because threads do not survive a fork."""
+    """Return the process's own queue. Each needs one, because threads do not survive a fork."""
     return _DecodingQueue()
 
 
@@ -119,7 +119,7 @@ def _within_limits(blocks: Iterable[_Block], field: str) -> Iterator[_Block]:
     seconds = 0.0
     for block, rate in blocks:
         if not 0 < rate <= MAX_RATE:
-            raise _refuse(f"has a sample rate above {MAX_RATE:,} Hz", field)
+            raise _refuse(f"has a sample rate above {MAX_RATE:,} Hz. Resample it", field)
         seconds += len(block) / rate
         if seconds > MAX_CLIP_SECONDS + _CODEC_PADDING_SECONDS:
             raise _refuse(f"is longer than {MAX_CLIP_SECONDS:.0f} s. Cut it at a pause", field)
@@ -161,10 +161,10 @@ def _choose_mix(blocks: Iterable[Samples]) -> Samples:
 def _set_level(samples: Samples, rate: int, field: str, shortest: float) -> Samples:
     """Refuse a clip that holds too little sound, and scale one that is far too loud or quiet."""
     if len(samples) < shortest * rate:
-        raise _refuse(f"is shorter than {shortest:g} s", field)
+        raise _refuse(f"is shorter than {shortest:g} s. Use a longer recording", field)
     peak = np.abs(samples).max()
     if not np.isfinite(peak):
-        raise _refuse("holds samples that are not numbers", field)
+        raise _refuse("holds samples that are not numbers. Export it again", field)
     if peak > 2:  # floats on an integer scale
         samples = samples / peak
     sound = samples - samples.mean()

@@ -18,7 +18,7 @@ _WAV_TAGS_AND_SIZES: dict[Encoding, tuple[int, int]] = {
 
 
 def passes_through(spec: AudioSpec, source_rate: int) -> bool:
-    """Whether the caller gets the model's own samples, so that encoding costs nothing."""
+    """Return whether the caller gets the model's own samples, so that encoding costs nothing."""
     return spec in (AudioSpec("pcm", source_rate), AudioSpec("wav", source_rate))
 
 
@@ -54,7 +54,7 @@ class Encoder:
         return self._samples / self._spec.sample_rate
 
     def encode(self, pcm: bytes) -> bytes:
-        """The result is empty while a codec gathers a frame. No header comes before the audio."""
+        """Return the next bytes, which may be none. The header comes only with the first audio."""
         data = self._write(self._filters.push(pcm) if self._filters and pcm else pcm)
         return self._begin(data) if data and not self._head else data
 
@@ -94,7 +94,7 @@ class Encoder:
         return data
 
     def _wav_header(self, samples: int) -> bytes:
-        """Audio past the format's 4 GiB is marked as open-ended, like a stream."""
+        """Return the header. Audio past the format's 4 GiB is marked as having no length."""
         rate, (tag, width) = self._spec.sample_rate, _WAV_TAGS_AND_SIZES[self._encoding]
         return struct.pack(
             "<4sI4s4sIHHIIHH4sI",

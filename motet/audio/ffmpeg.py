@@ -1,4 +1,4 @@
-"""The parts of encoding that FFmpeg does, through PyAV: filters, codecs and containers."""
+"""Runs FFmpeg's filters, codecs and containers, through PyAV."""
 
 import contextlib
 import gc
@@ -74,7 +74,7 @@ class Filters:
         return self._filter(bytes(2 * samples))
 
     def _filter(self, pcm: bytes) -> bytes:
-        """The output is cut to the exact length that the speed and the sample rate give."""
+        """Run the filters, and cut the output to the exact length for the speed and sample rate."""
         self._graph.push(_frame(pcm, self._source_rate))
         pieces = [self._early]
         with contextlib.suppress(av.BlockingIOError):  # the graph wants more input
@@ -158,7 +158,7 @@ def g711_table(law: str) -> NDArray[np.uint8]:
 
 
 class _UnseekableFile:
-    """A container that can seek would go back and change bytes that have been sent."""
+    """Collects a container's output. If it could seek, it would change bytes that were sent."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []

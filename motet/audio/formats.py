@@ -1,4 +1,4 @@
-"""The audio formats by name, with their sample rates, bit rates and media types."""
+"""Lists the audio formats, with their sample rates, bit rates and media types."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
@@ -43,9 +43,9 @@ class AudioSpec:
     speed: float = 1.0
     volume: float = 1.0
     bit_rate: int | None = None
-    """In bit/s, for `mp3`, `opus` and `aac`. None is the format's default."""
+    """The bit/s of `mp3`, `opus` or `aac`. With None, the format's default applies."""
     encoding: Encoding = "s16"
-    """For `pcm` and `wav`."""
+    """How `pcm` and `wav` write each sample."""
 
     @property
     def content_type(self) -> str:
@@ -57,7 +57,7 @@ class AudioSpec:
 
 
 def default_rate(format: Format) -> int:
-    """The default is not the model's own rate, because clients take 24 kHz for granted."""
+    """Return the format's default rate. It is not the model's, because clients assume 24 kHz."""
     return 8000 if format in ("mulaw", "alaw") else 24000
 
 

@@ -10,7 +10,7 @@ from motet.models.prompt import Samples
 THRESHOLD_DBFS = -50.0
 WINDOW_SECONDS = 0.01
 KEPT_LEAD_SECONDS = 0.02
-"""A soft first consonant begins below the threshold."""
+"""This much is kept before the first sound, since a soft consonant begins below the threshold."""
 PAUSE_SECONDS = 1.0
 """Silence up to this long is sent as it comes. More is held until speech follows it."""
 DEAD_SECONDS = 3.0
@@ -19,7 +19,7 @@ _THRESHOLD_POWER = 10 ** (THRESHOLD_DBFS / 10)
 
 
 def loud_windows(samples: Samples, window: int, full_scale: float = 1.0) -> NDArray[np.intp]:
-    """Which windows of `window` samples are above the threshold."""
+    """Return the indexes of the windows of `window` samples that are above the threshold."""
     if spare := -len(samples) % window:
         samples = np.pad(samples, (0, spare))
     windows = samples.reshape(-1, window)
@@ -29,12 +29,12 @@ def loud_windows(samples: Samples, window: int, full_scale: float = 1.0) -> NDAr
 
 @cache
 def _window(rate: int, hop: int) -> int:
-    """It divides a frame, so that where a chunk ends changes nothing."""
+    """Return a window size that divides a frame, so that the size of chunks changes nothing."""
     return max(size for size in range(1, round(rate * WINDOW_SECONDS) + 1) if hop % size == 0)
 
 
 class SilenceGate:
-    """Passes one generation's PCM, less its lead-in, until a long silence makes it `dead`.
+    """Passes on a generation's PCM without its opening silence. A long silence makes it `dead`.
 
     `pauses` are the seconds of silence that the text asks for. Positions and lengths are in bytes.
     """
@@ -42,7 +42,7 @@ class SilenceGate:
     def __init__(self, rate: int, hop: int, pauses: float = 0.0, trim: bool = True) -> None:
         self.dead = False
         self.position = 0
-        """How much has been judged."""
+        """How many bytes have been examined."""
         self.trimmed = 0
         self._window = _window(rate, hop)
         self._kept_lead = 2 * round(rate * KEPT_LEAD_SECONDS)
@@ -80,7 +80,7 @@ class SilenceGate:
         return held[:free]
 
     def finish(self, stopped: bool) -> bytes:
-        """What is held, unless a guard `stopped` it. Of nothing but silence, the last of it."""
+        """Return the held silence, unless a guard `stopped` the speech after its first sound."""
         return b"" if stopped and not self._trimming else self._held
 
     def _ends_loud(self, pcm: bytes) -> bool:
@@ -88,7 +88,7 @@ class SilenceGate:
         return float(last.dot(last)) > self._clearly_loud
 
     def _judge(self, pcm: bytes) -> int | None:
-        """Move past the chunk, and say where its first sound is."""
+        """Move past the chunk, and return the position of its first sound."""
         start, step = self.position, 2 * self._window
         self.position += len(pcm)
         samples = np.frombuffer(pcm, np.int16).astype(np.float32)

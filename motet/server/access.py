@@ -1,4 +1,4 @@
-"""Who may use the server: the API key, the routes that need none, and the rule for browsers."""
+"""Decides who may use the server. It checks the API key, and a browser's origin and host name."""
 
 import hmac
 import ipaddress
@@ -140,7 +140,7 @@ def _offered_keys(scope: Scope, headers: Headers) -> Iterator[bytes]:
 
 
 def _is_browser(scope: Scope, headers: Headers) -> bool:
-    """Judge by headers that a page cannot remove."""
+    """Return whether a browser sent the request, judging by headers that a page cannot remove."""
     if b"origin" in headers or b"sec-fetch-site" in headers:
         return True
     # A same-origin GET over plain HTTP has neither, but it has Accept-Language. So has Node's
@@ -150,7 +150,7 @@ def _is_browser(scope: Scope, headers: Headers) -> bool:
 
 
 def _is_same_origin(origin: str, host: str, headers: Headers) -> bool:
-    """Prefer the browser's own verdict, which holds even if a proxy has rewritten `Host`."""
+    """Compare the origins. The browser's header goes first, since a proxy may rewrite `Host`."""
     if b"sec-fetch-site" in headers:
         return headers[b"sec-fetch-site"] == b"same-origin"
     scheme, separator, authority = origin.partition("://")

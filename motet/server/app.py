@@ -1,4 +1,4 @@
-"""The application: every protocol's routes behind the gate, and the answers to their errors."""
+"""Builds the application from the gate, every protocol's routes and the error handlers."""
 
 from fastapi import Request, Response
 from starlette.requests import HTTPConnection

@@ -1,4 +1,4 @@
-"""Request bodies, which are held to their limits while they are read."""
+"""Reads request bodies, and enforces their limits while it reads."""
 
 import re
 import sys
@@ -79,7 +79,7 @@ def parse_json(body: bytes | bytearray | str) -> dict[str, Any]:
     except ValueError as error:
         raise RequestError("invalid_json", f"This is not valid UTF-8 JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise RequestError("invalid_json", "A JSON object is expected.")
+        raise RequestError("invalid_json", "The JSON must be an object, in braces.")
     return fields
 
 
@@ -111,7 +111,9 @@ async def _read_pieces(request: Request) -> AsyncGenerator[bytes, None]:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise RequestError("payload_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+        raise RequestError(
+            "payload_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send a smaller one."
+        )
 
 
 def _check_values(data: bytes | bytearray) -> None:
@@ -122,4 +124,6 @@ def _check_values(data: bytes | bytearray) -> None:
 
     # Strings are taken out only on a second look, since that is slower than counting.
     if crowded(data) and crowded(_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)):
-        raise RequestError("payload_too_large", f"The JSON has over {MAX_JSON_VALUES:,} values.")
+        raise RequestError(
+            "payload_too_large", f"The JSON has over {MAX_JSON_VALUES:,} values. Send fewer."
+        )

@@ -1,4 +1,4 @@
-"""The connections and the input that one worker holds, and who gives way when there are too many.
+"""Counts a worker's connections and their input, and decides who gives way at the limits.
 
 The oldest unfinished one gives way, not the newcomer. An ordinary request arrives in moments, so
 a flood of slow clients pushes out only its own kind. Accepted work is never pushed out.

@@ -1,4 +1,4 @@
-"""What ASGI cannot say about a client's connection: it is gone, it has stalled, it holds memory.
+"""Tracks what ASGI cannot: whether a client has left or stalled, and what memory it holds.
 
 `uvicorn_patches.py` reports the connection's events. The application finds the connection with
 `connection_of`.

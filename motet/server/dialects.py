@@ -1,4 +1,4 @@
-"""What the vendors' APIs share: how their requests become motet's, and how they are refused."""
+"""Turns the requests of both vendors' APIs into motet's, and names their fields in errors."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -101,7 +101,7 @@ class Translation:
 
 
 class VendorReply(AudioReply):
-    """Plain audio. A subclass may put it into messages, and name their `MEDIA_TYPE`."""
+    """Sends plain audio. A subclass may put it into messages, and name their `MEDIA_TYPE`."""
 
     MEDIA_TYPE: str | None = None
 

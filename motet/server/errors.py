@@ -1,4 +1,4 @@
-"""The one shape of every HTTP error, and the status of each code."""
+"""Defines the body of every HTTP error, and the status of each code."""
 
 from typing import Any, Literal
 
@@ -75,5 +75,5 @@ def error_response(error: RequestError, status: int | None = None) -> Response:
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`, for OpenAPI."""
+    """Return a route's `responses`, for OpenAPI."""
     return {status: {"model": ErrorBody, "description": _MEANINGS[status]} for status in statuses}

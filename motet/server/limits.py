@@ -1,4 +1,4 @@
-"""What the server takes from its clients, and how long it waits for them.
+"""Limits how much the server takes from its clients, and how long it waits for them.
 
 The limits on connections and on held bytes apply to each worker. Together they bound its memory.
 """

@@ -41,7 +41,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def _allow_many_files() -> None:
-    """Each client is an open file, and the usual soft limit is 1024, or 256 on macOS."""
+    """Raise the limit on open files. Each client needs one, and the usual limit is 1024 or less."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     if soft != resource.RLIM_INFINITY and soft < wanted:

@@ -1,4 +1,4 @@
-"""Probes and metrics. None needs the key."""
+"""Serves the probes and the metrics. None of them needs the key."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _FAILING: dict[int | str, dict[str, Any]] = {503: {"model": Health, "description
 @router.get("/health", responses=_FAILING)
 @router.get("/ready", responses=_FAILING)
 async def ready(request: Request, response: Response) -> Health:
-    """Whether warm-up has produced audio and new work is taken. A full queue is still ready."""
+    """Say whether the model has warmed up and takes new work. A full server is still ready."""
     status = server_of(request).status
     return _probe(status, status == "ready", response)
 
@@ -33,14 +33,14 @@ async def ready(request: Request, response: Response) -> Health:
 @router.head("/live", include_in_schema=False)
 @router.get("/live", responses=_FAILING)
 async def live(request: Request, response: Response) -> Health:
-    """Whether the engine is alive and making steps. It is, while it loads."""
+    """Say whether the engine is alive. An engine that is still loading counts as alive."""
     status = server_of(request).status
     return _probe(status, status != "failed", response)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
-    """The metrics of the whole server, as Prometheus text."""
+    """Return the metrics of the whole server, as Prometheus text."""
     text = await server_of(request).report_metrics()
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 

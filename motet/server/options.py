@@ -17,8 +17,8 @@ class ServerOptions:
     access: Access
     voices_dir: Path
     workers: int | None = None
-    """None chooses a number from the cores and the device."""
+    """With None, the number of workers follows from the cores and the device."""
     idle_unload: float | None = None
-    """Seconds without work after which the engine exits until it is needed. None is never."""
+    """The engine exits after this many seconds without work. With None, it stays loaded."""
     pronunciations: dict[str, str] = field(default_factory=dict)
     """These apply to every request."""

@@ -18,7 +18,7 @@ logger = logging.getLogger("motet.requests")
 
 
 class RequestMetrics:
-    """The first `end` or `fail` counts. As a context manager, it never leaves without one."""
+    """Only the first `end` or `fail` counts. A `with` block makes sure that there is one."""
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ _TOO_MANY_CONNECTIONS = RequestError(
 _HEAD_TOO_LARGE = RequestError(
     "payload_too_large",
     f"The request's URL and headers are over {limits.MAX_HEAD_BYTES >> 10} KiB"
-    f" or {limits.MAX_HEAD_LINES} lines.",
+    f" or {limits.MAX_HEAD_LINES} lines. Send fewer headers or cookies.",
 )
 _NOT_HTTP = RequestError(
     "invalid_value", "This is not a valid HTTP/1 request. Check that the URL starts with http://."
@@ -201,7 +201,7 @@ class HttpProtocol(HttpToolsProtocol):
         return self._connection.run(app, scope, receive, send)
 
     def _send_without_chunks(self, cycle: RequestResponseCycle, message: Any) -> Awaitable[None]:
-        """HTTP/1.0 has no chunks, so the body ends when the connection closes."""
+        """Send bytes as they are. HTTP/1.0 has no chunks, so its body ends with the connection."""
         cycle.chunked_encoding = False
         cycle.expected_content_length = len(message.get("body", b""))
         # Until the last piece, any close is a reset. Otherwise a broken stream would look whole.
@@ -321,5 +321,5 @@ class SocketProtocol(WebSocketsSansIOProtocol):
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """uvicorn logs a traceback when a client's text is not UTF-8. The close code says enough."""
+    """Drop uvicorn's traceback for a message that is not UTF-8. The close code says enough."""
     return record.msg != "Invalid UTF-8 sequence received from client."

@@ -14,10 +14,10 @@ from motet.errors import FULL, RequestError
 MAX_LOAD = 0.6
 """The share of the core that is promised to encoding. The rest serves the connections."""
 QUEUE_SECONDS = 20.0
-"""The longest wait, which is the same as for a slot in the engine."""
+"""A listener waits at most this long, which is the same as for a slot in the engine."""
 
 _FIRST_GUESS = 0.02
-"""Seconds of work for a second of audio, before any has been measured. It is on the safe side."""
+"""A second of audio is assumed to take this much work until it has been measured."""
 _MEMORY_SECONDS = 200.0
 """A cost is the average over about this much audio."""
 _LONGEST_WORK_SECONDS = 0.05
@@ -32,7 +32,7 @@ class Listener(Protocol):
 
     @property
     def is_listening(self) -> bool:
-        """False while a socket waits for text and has nothing left to play."""
+        """This is false while a socket waits for text and has nothing left to play."""
 
 
 @dataclass(slots=True)
@@ -42,13 +42,13 @@ class _Cost:
 
     @property
     def share(self) -> float:
-        """The share of a core that one listener takes."""
+        """Return the share of a core that one listener takes."""
         return self.work_seconds / self.audio_seconds
 
 
 class EncodingAdmission:
     def __init__(self, max_waiting: int | None) -> None:
-        """With no `max_waiting`, the caller is a program of its own, and nobody waits."""
+        """The library gives no `max_waiting`, and then nobody waits."""
         self._max_waiting = max_waiting
         self._costs: dict[_Kind, _Cost] = {}
         self._admitted: dict[Listener, _Cost] = {}
@@ -106,7 +106,7 @@ class EncodingAdmission:
         self._recheck_soon()
 
     def _recheck_soon(self) -> None:
-        """Room also appears with no `leave`: a cost falls, or a socket falls silent."""
+        """Look for room again soon, because it also appears when a cost falls or a socket idles."""
         if self._recheck:
             self._recheck.cancel()
         loop = asyncio.get_running_loop()

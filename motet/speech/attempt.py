@@ -18,7 +18,7 @@ _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
 
 class Attempt:
-    """Making one submits its job, which may raise `RequestError`.
+    """One try at a text. The constructor submits its job, and may raise `RequestError`.
 
     Read `generation`, and give each chunk to `guard`. The guards look only at the samples, so a
     seed gives the same audio however it was chunked.
@@ -92,7 +92,7 @@ class Attempt:
         return self.gate.finish(stopped=self.stopped_by is not None)
 
     def _new_gate(self) -> SilenceGate:
-        """The lead-in is trimmed, unless a model's own tag asks for a pause there."""
+        """Make a gate that trims the opening silence, unless a model's own tag asks for it."""
         prompter, capabilities, text = self._prompter, self._capabilities, self.text
         pauses, trim = prompter.pause_seconds(text), True
         if pauses and (tags := capabilities.tags):

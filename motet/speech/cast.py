@@ -46,7 +46,7 @@ async def resolve_turns(resolver: Resolver, options: Options, turns: list[Turn])
             pause = TURN_PAUSE_SECONDS if index + 1 < len(turns) else 0.0
         resolved_turns.append(ResolvedTurn(speakers[key], turn.input, pause))
     if len({each.capabilities.sample_rate for each in speakers.values()}) > 1:
-        raise invalid("turns", "its voices belong to checkpoints with different sample rates")
+        raise invalid("turns", "choose voices whose checkpoints have the same sample rate")
     ignored = dict.fromkeys(name for each in speakers.values() for name in each.ignored)
     first = resolved_turns[0].resolved
     dialogue = replace(first, ignored=tuple(ignored), turns=tuple(resolved_turns))
@@ -100,7 +100,7 @@ async def _with_speaker_tags(
 
 
 def _can_share_a_generation(turns: Sequence[ResolvedRequest], speakers: int) -> bool:
-    """A prompt has room for a few speakers, but for only one style and one language."""
+    """Return whether the turns fit one prompt, which has only one style and one language."""
     styles = {(v.checkpoint.index, v.script.instructions, v.script.language) for v in turns}
     return len(styles) == 1 and speakers <= MOST_SPEAKERS
 

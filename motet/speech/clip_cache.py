@@ -1,4 +1,4 @@
-"""The way from a clip's file to its encoding.
+"""Turns a clip's file into its encoding, and remembers the result.
 
 The engine keeps the encodings for all front ends. Each front end also keeps those that it has
 used lately, so that a request in a known voice waits for no decoding and no round trip.
@@ -17,7 +17,7 @@ from motet.engine.client import Checkpoint, Engine
 from motet.models.prompt import EncodedClip, Samples
 
 CAPACITY = 1024
-"""How many encodings a front end keeps. That of the longest clip takes about 50 kB."""
+"""A front end keeps this many encodings. The longest clip's takes about 50 kB."""
 
 T = TypeVar("T")
 _Key: TypeAlias = tuple[int, str, float]
@@ -31,7 +31,7 @@ class _Flight(Generic[T]):
 
 
 class _Flights(Generic[T]):
-    """Those who want the same thing share one task, which is cancelled when the last one leaves."""
+    """Callers who want the same result share a task, which is cancelled when the last leaves."""
 
     def __init__(self) -> None:
         self.running: dict[Hashable, _Flight[T]] = {}

@@ -2,7 +2,7 @@
 
 
 class PlaybackClock:
-    """It assumes that playback begins with the first audio, and that the listener has no buffer.
+    """Models a player that starts with the first audio, and has no buffer of its own.
 
     This is the front end's only clock. It sets the engine's deadlines, orders the encoding, and
     counts underruns.
@@ -13,7 +13,7 @@ class PlaybackClock:
         self.underran = False
         """The listener has run dry while it was the server's turn to send."""
         self.runs_dry_at: float | None = None
-        """When all that was sent will have been played. None while playback waits to begin."""
+        """When all the audio that was sent will have been played. It is None before playback."""
 
     def is_playing(self, now: float) -> bool:
         return self.runs_dry_at is not None and self.runs_dry_at > now

@@ -9,9 +9,9 @@ from motet.text.segmenter import Segmenter, TextRules
 from motet.text.splitter import weight
 
 FASTEST_PACE = 30
-"""Letters a second that nobody reaches: about 380 words a minute in English."""
+"""Nobody says this many letters a second. It is about 380 words a minute in English."""
 USUAL_PACE = 15
-"""Letters a second of brisk, ordinary speech."""
+"""Brisk, ordinary speech has this many letters a second."""
 SPARE_LETTERS = 12
 """A short text says too little about the pace, so this many letters may always be missing."""
 
@@ -19,7 +19,7 @@ _NOT_LETTERS = re.compile(r"[\W_]+")
 
 
 def is_too_short(seconds: float, text: str, rules: TextRules) -> bool:
-    """Whether even the fastest speaker could not say the text in this time."""
+    """Return whether even the fastest speaker could not say the text in this time."""
     most = FASTEST_PACE * seconds + SPARE_LETTERS
     could_be = 2 * len(text) > most  # This spares most segments the count.
     return could_be and _letters(text, rules) > most
@@ -48,6 +48,6 @@ def count_reached(seconds: float, sentences: list[str], rules: TextRules) -> int
 
 
 def _letters(text: str, rules: TextRules) -> float:
-    """A CJK character counts as 2, because fast Japanese has over ten of them a second."""
+    """Count the letters. A CJK character counts as 2, since fast Japanese has over ten a second."""
     letters = _NOT_LETTERS.sub("", rules.tags.sub("", text) if rules.tags else text)
     return (len(letters) + weight(letters)) / 2

@@ -37,7 +37,7 @@ class Silence:
 
 @dataclass(frozen=True, slots=True)
 class Audio:
-    """Bytes in the caller's format. They are never empty."""
+    """A piece of audio in the caller's format. It is never empty."""
 
     data: bytes
     offset: float
@@ -59,7 +59,7 @@ class WordTime:
     written: str = field(repr=False)
     """The caller's text from there to the word's end. It differs if a tag is inside the word."""
     ends_run: bool = field(repr=False)
-    """False if the segment's next word follows with no space, as in Chinese."""
+    """This is false if the segment's next word follows with no space, as in Chinese."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +80,9 @@ class Words:
 @dataclass(frozen=True, slots=True)
 class Usage:
     input_tokens: int
-    """The positions of all prompts."""
+    """The number of positions in all prompts."""
     output_tokens: int
-    """The autoregressive steps."""
+    """The number of autoregressive steps."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(

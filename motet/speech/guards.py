@@ -30,7 +30,7 @@ def worst(first: FinishReason, second: FinishReason) -> FinishReason:
 
 
 class GuardedSegment:
-    """Making one submits its job, which may raise `RequestError`. Then read `audio`, or `cancel`.
+    """The constructor submits the job, and may raise `RequestError`. Read `audio`, or `cancel`.
 
     If the first attempt fails, more attempts follow. Their audio is all part of this segment.
     """
@@ -122,7 +122,7 @@ class GuardedSegment:
 
     @property
     def usage(self) -> Usage:
-        """What its audio has taken so far. An attempt that was thrown away does not count."""
+        """The tokens that it has used so far. An attempt that was thrown away does not count."""
         attempt = self._attempt
         return self._earlier_usage + Usage(len(attempt.job.prompt.rows), attempt.steps)
 
@@ -138,13 +138,13 @@ class GuardedSegment:
         return finished.codes if finished and not self._attempt.stopped_by else None
 
     def has_room_for(self, word: str) -> bool:
-        """Whether a generation that is fed word by word should go on. It best ends at a stop."""
+        """Return whether to feed this word too. A nearly full segment ends with its sentence."""
         size, text = self.resolved.text_rules.size or 0, self.text
         at_stop = text[-1] in ".!?。！？" and not ends_in_abbreviation(text, len(text))
         return weight(text + word) <= size and not (at_stop and weight(text) > 0.75 * size)
 
     def feed(self, word: Segment) -> None:
-        """A pause after the word ends the generation."""
+        """Add a word to the running generation. A pause after the word ends the generation."""
         self._parts.append(word)
         self.text += word.text
         self.has_pauses |= bool(word.pauses_within)
@@ -181,7 +181,7 @@ class GuardedSegment:
                 yield pcm
 
     async def _collect(self, on_first_sound: Callable[[], None]) -> list[bytes] | RequestError:
-        """A failure is returned and not raised, since nobody may be left to catch it."""
+        """Return all the audio or the error. A raised error might have nobody to catch it."""
         try:
             return [pcm async for pcm in self._attempts(on_first_sound)]
         except RequestError as error:

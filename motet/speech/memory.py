@@ -19,7 +19,7 @@ _TOO_LARGE = "The audio is too large to send as a whole file. Ask for a stream, 
 
 
 class Holder(Protocol):
-    """This is what `AudioMemory` needs of a request's output."""
+    """The part of a request's output that `AudioMemory` uses."""
 
     @property
     def held_bytes(self) -> int: ...
@@ -32,7 +32,7 @@ class Holder(Protocol):
 
 
 class AudioMemory:
-    """When the limit is passed, the request that holds the most gives way first."""
+    """Adds up what the requests hold. Past the limit, it fails the largest ones first."""
 
     def __init__(self) -> None:
         self._holders: set[Holder] = set()

@@ -34,7 +34,7 @@ _NO_WORDS = Words([], 0.0)
 
 
 class Output:
-    """Iterate it once. Use it as a context manager, or call `cancel`, so that its work is freed."""
+    """Encodes one utterance. Iterate it once, and free it with a `with` block or `cancel`."""
 
     def __init__(
         self,
@@ -267,7 +267,7 @@ class Output:
         return encoded - self._clock.seconds_sent
 
     def _is_enough_to_send(self) -> bool:
-        """Playback must not start with less audio than lasts until the next audio can be sent.
+        """Return whether the held audio will last until the next audio can be sent.
 
         Only here is it known how much is left once the lead-in is trimmed and the codec has kept
         some back.

@@ -19,9 +19,9 @@ class PreviewSegment(BaseModel):
     pause_after: float
     """The seconds of silence that follow it."""
     voice: str | None = None
-    """Only in a dialogue."""
+    """The voice that speaks it. Only a dialogue has this."""
     turn: int | None = None
-    """The index in `turns`. Only in a dialogue."""
+    """Its index in `turns`. Only a dialogue has this."""
 
 
 class Preview(BaseModel):
@@ -29,7 +29,7 @@ class Preview(BaseModel):
 
 
 async def preview(resolved: ResolvedRequest, text: str) -> Preview:
-    """A segment with nothing to say is left out, and its pause is added to the one before it."""
+    """List the segments. One with nothing to say is left out, and the one before gets its pause."""
     segmenter = resolved.read(text, "none")
     shown: list[PreviewSegment] = []
     while not isinstance(segment := segmenter.take(most_reads=2), Flush):

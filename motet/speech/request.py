@@ -1,4 +1,4 @@
-"""The one validator of requests, whichever transport they come by. It knows no model."""
+"""Validates the requests of every transport. It knows nothing about any model."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -82,7 +82,7 @@ class Options(BaseModel):
     channels: int = Field(1, ge=1, le=2)
     """Every supported model is mono, so 2 is refused."""
     speed: Speed = 1.0
-    """Tempo, at unchanged pitch."""
+    """The tempo. The pitch does not change."""
     volume: Volume = 1.0
     """A factor on the amplitude. A limiter keeps loud peaks from clipping."""
     language: Language = "auto"
@@ -108,13 +108,13 @@ class Options(BaseModel):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     """Fixes every random choice."""
     temperature: _Temperature | None = None
-    """0 is greedy in every stage, as is `do_sample: false`."""
+    """How much sampling varies. 0 always takes the likeliest code, as `do_sample: false` does."""
     top_k: _TopK | None = None
-    """0 and -1 are off."""
+    """Samples among this many of the likeliest codes. 0 and -1 turn that limit off."""
     top_p: _TopP | None = None
-    """1 is off."""
+    """Samples among the likeliest codes up to this total probability. 1 turns that off."""
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
-    """1 is off."""
+    """Makes codes that have been used less likely. 1 turns that off."""
     subtalker_temperature: _Temperature | None = None
     """`temperature` of Qwen's code predictor."""
     subtalker_top_k: _TopK | None = None
@@ -156,7 +156,7 @@ class Options(BaseModel):
         return tuple(self.model_extra or ())
 
     def without_bulk(self) -> Self:
-        """Less the fields that may take megabytes, and that nothing reads once it is resolved."""
+        """Drop the fields that may take megabytes. Nothing reads them after they are resolved."""
         is_bulky = self.ref_audio is not None or self.pronunciations or self.model_extra
         if not is_bulky and len(self.model or "") <= MAX_NOTE:
             return self
@@ -173,7 +173,9 @@ class Options(BaseModel):
         if len({each.text is None for each in self.references or ()}) > 1:
             raise invalid("references", "give 'text' for every clip, or for none")
         if self.raw and self.pronunciations:
-            raise invalid("pronunciations", "'raw' gives the model the text as it is written")
+            raise invalid(
+                "pronunciations", "'raw' changes nothing in the text, so send only one of them"
+            )
 
 
 class Turn(BaseModel):
@@ -204,9 +206,9 @@ class SpeechRequest(Options):
     response_format: Format = "mp3"
     """The audio format. `pcm` has the lowest delay."""
     stream: bool = True
-    """False answers with a whole file. That is the default for `flac` as plain bytes."""
+    """If false, the reply is a whole file. That is the default for `flac` as plain bytes."""
     stream_format: Literal["audio", "sse"] = "audio"
-    """Plain bytes, or server-sent events."""
+    """Whether the audio comes as plain bytes or as server-sent events."""
 
     @property
     def text(self) -> str:
@@ -215,7 +217,7 @@ class SpeechRequest(Options):
 
     @property
     def is_streamed(self) -> bool:
-        """FLAC states its length in its header, and many readers cannot open it without that."""
+        """Whether the reply is a stream. FLAC is not by default, as readers need its length."""
         if self.response_format == "flac" and self.stream_format == "audio":
             return self.stream and "stream" in self.model_fields_set
         return self.stream
@@ -227,7 +229,7 @@ class SpeechRequest(Options):
         elif "input" not in self.model_fields_set:
             raise RequestError("missing_parameter", "'input' is required.", "input")
         elif not self.input:
-            raise invalid("input", "it is empty")
+            raise invalid("input", "it is empty, so give a text to speak")
         if self.stream_format == "sse" and not self.stream:
             raise invalid("stream_format", "sse needs 'stream' to be true")
         if self.word_timestamps and self.stream_format != "sse":
@@ -237,7 +239,7 @@ class SpeechRequest(Options):
         if "input" in self.model_fields_set:
             raise invalid("turns", "it takes the place of 'input', so give only one of them")
         if self.raw or self.duration_tokens:
-            raise invalid("turns", "'raw' and 'duration_tokens' allow only one generation")
+            raise invalid("turns", "a dialogue cannot have 'raw' or 'duration_tokens'")
         if self.references:
             raise invalid("references", "with 'turns', store each clip and name it in 'voice'")
         if len(self.text) > MAX_INPUT:
@@ -246,7 +248,7 @@ class SpeechRequest(Options):
 
 
 def _respell(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The same request with one spelling for each field, and without what counts as not given."""
+    """Give each field its one spelling, and drop the values that count as not given."""
     fields: dict[str, Any] = {}
     extra = body.get("extra_params")
     if extra is not None and not isinstance(extra, Mapping):
@@ -256,7 +258,7 @@ def _respell(body: Mapping[str, Any]) -> dict[str, Any]:
             continue
         for name, value in _meanings(key, given):
             if fields.setdefault(name, value) is not value and fields[name] != value:
-                raise invalid(name, f"'{key}' gives it a second, different value")
+                raise invalid(name, f"'{key}' gives it a second, different value, so send only one")
     if fields.pop("do_sample", True) is False:
         if fields.get("temperature", 0) != 0:
             raise invalid("temperature", "'do_sample: false' means a temperature of 0")
@@ -265,9 +267,9 @@ def _respell(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
-    """The fields that one key of a request sets."""
+    """Return the fields that one key of a request sets."""
     if key in _REFUSED or (key in _REFUSED_WHEN_TRUE and value):
-        raise RequestError("unsupported_parameter", f"'{key}' is not supported.", key)
+        raise RequestError("unsupported_parameter", f"'{key}' is not supported. Leave it out.", key)
     name = _ALIASES.get(key, key)
     match name, value:
         case "voice", {"id": str(id)}:
@@ -290,7 +292,7 @@ def _meanings(key: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _references(references: object) -> list[tuple[str, Any]]:
-    """The first is also `ref_audio` and `ref_text`. Only several remain as `references`."""
+    """Make the first item `ref_audio` and `ref_text`. Keep `references` only if it has several."""
     if not (
         isinstance(references, list | tuple)
         and len(references) <= MOST_SPEAKERS
@@ -308,7 +310,11 @@ def _references(references: object) -> list[tuple[str, Any]]:
 def _reference(item: dict[str, Any]) -> list[tuple[str, Any]]:
     given = {key: value for key, value in item.items() if value is not None}
     if "vq_codes" in given:
-        raise RequestError("unsupported_parameter", "'vq_codes' is not supported.", "references")
+        raise RequestError(
+            "unsupported_parameter",
+            "'vq_codes' is not supported. Send the clip in 'audio_path'.",
+            "references",
+        )
     clips = [("ref_audio", given[key]) for key in _CLIP_KEYS if key in given]
     if not clips:
         raise invalid("references", "its item needs base64 or a data URI in 'audio_path'")

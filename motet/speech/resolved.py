@@ -1,4 +1,4 @@
-"""A request whose checkpoint and voice have been found, so that only its text is missing."""
+"""Holds a request whose checkpoint and voice have been found. Only its text is missing."""
 
 import sys
 from dataclasses import dataclass, field, replace
@@ -20,14 +20,14 @@ class ResolvedRequest:
     """Any number of utterances may share one, and all of them keep its voice."""
 
     options: Options
-    """They hold no `ref_audio`, because many requests may be waiting."""
+    """These options hold no `ref_audio`, which would take much memory while requests wait."""
     checkpoint: Checkpoint
     voice: str
     """This is the voice's id, `inline` for a clip in the request, or `none`."""
     ignored: tuple[str, ...]
     """The request's fields that have no effect are named here."""
     script: Script
-    """It is complete, except for its text."""
+    """The script is complete, except for its text."""
     sampling: tuple[SamplingParams, SamplingParams]
     text_rules: TextRules
     anchor_frames: int
@@ -163,4 +163,4 @@ def check_fit(prompt: Prompt, script: Script, capabilities: Capabilities, contex
         )
         raise RequestError("input_too_long", message, "input")
     if script.duration_tokens and script.duration_tokens > room:
-        raise invalid("duration_tokens", f"the context has room for {room:,}")
+        raise invalid("duration_tokens", f"the context has room for at most {room:,}")

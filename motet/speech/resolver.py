@@ -35,7 +35,7 @@ _SMALLEST_SEGMENT = 60
 
 @dataclass(slots=True)
 class Resolver:
-    """One is made for each request. Its methods raise `RequestError`."""
+    """Resolves the voices of one request. Its methods raise `RequestError`."""
 
     engine: Engine
     router: Router

@@ -146,7 +146,7 @@ def _of_kind(checkpoints: Sequence[Checkpoint], kind: str) -> list[Checkpoint]:
 
 
 def _honouring(checkpoints: Sequence[Checkpoint], options: Options) -> list[Checkpoint]:
-    """Keep those that honour all of the request's fields. With none, raise the likeliest cause."""
+    """Keep the checkpoints that honour every field. If none does, raise the likeliest cause."""
     able, errors = [], []
     for checkpoint in checkpoints:
         try:
@@ -171,11 +171,11 @@ def _check_support(options: Options, capabilities: Capabilities) -> None:
         message = "This model is mono. Leave 'channels' out, or set it to 1."
         raise RequestError("unsupported_parameter", message, "channels")
     if options.task_type and options.task_type.lower() != (capabilities.task_type or "").lower():
-        raise invalid("task_type", f"the checkpoint is {capabilities.task_type}")
+        raise invalid("task_type", f"the checkpoint is {capabilities.task_type}, so leave it out")
 
 
 def _speaking(checkpoints: Sequence[Checkpoint], voice: Voice | None) -> list[Checkpoint]:
-    """Keep those that can use the voice, or for None those that can speak without one."""
+    """Keep the checkpoints that can use the voice, or that need none if it is None."""
     if voice:
         return [each for each in checkpoints if can_use(each.capabilities, voice)]
     return [

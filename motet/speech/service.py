@@ -1,4 +1,4 @@
-"""The entry point of every protocol and the library: it resolves requests and opens utterances."""
+"""Resolves requests and opens utterances. Every protocol and the library start here."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ class SpeechService:
         self.clips = ClipCache(engine)
         self._admission = EncodingAdmission(engine.settings.max_queue)
         self._encode_queue = EncodeQueue()
-        # With no limit on the queue, the caller is a program of its own, and is never refused.
+        # The library sets no limit on the queue by default, and its calls are never refused.
         self._memory = None if engine.settings.max_queue is None else AudioMemory()
         self._store = store
         self._lexicons = (lexicon,) if lexicon else ()

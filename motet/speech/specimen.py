@@ -1,4 +1,4 @@
-"""What a newly designed speaker says, so that the result can be kept as the voice's clip."""
+"""Chooses what a newly designed speaker says. The audio is kept as the voice's clip."""
 
 from motet.errors import RequestError, invalid
 from motet.models.prompt import Capabilities
@@ -28,7 +28,7 @@ def specimen_request(
 ) -> SpeechRequest:
     """Build the request that makes the clip. Without a `text`, a stock one is spoken."""
     if text and len(text) > MAX_TEXT:
-        raise invalid("ref_text", f"the text for a designed voice has up to {MAX_TEXT} characters")
+        raise invalid("ref_text", f"shorten a designed voice's text to {MAX_TEXT} characters")
     stock = _known(language, tuple(_TEXTS)) or "english"
     return SpeechRequest.parse(
         {

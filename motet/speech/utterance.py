@@ -1,4 +1,4 @@
-"""One request's speech. It decides when each segment goes to the engine, and keeps their order."""
+"""Decides when each segment of a request goes to the engine, and keeps their audio in order."""
 
 import asyncio
 import random
@@ -123,14 +123,16 @@ class Utterance:
     # The caller's side: text comes in.
 
     def would_add(self, text: str) -> int:
-        """How many characters `write` would add to `unspoken`."""
+        """Return how many characters `write` would add to `unspoken`."""
         return self._writer.would_add(text) if self._writer else 0
 
     def write(self, text: str) -> None:
         if self._writer is None or not text:
             return
         if self.unspoken + self.would_add(text) > MAX_INPUT:
-            message = f"More than {MAX_INPUT:,} characters would be waiting to be spoken."
+            message = (
+                f"At most {MAX_INPUT:,} characters can wait to be spoken. Send the rest later."
+            )
             raise RequestError("input_too_long", message, "text")
         self.characters += len(text)
         self._writer.write(text)
@@ -234,7 +236,7 @@ class Utterance:
         return True
 
     def _may_follow(self, last: GuardedSegment, resolved: ResolvedRequest) -> bool:
-        """Whether the next segment may start before all of `last` has been read."""
+        """Return whether the next segment may start before all of `last` has been read."""
         if resolved.needs_anchor or resolved.options.max_new_tokens:
             return False  # its job may depend on how the running segments turn out
         if not self._running[0].has_sounded:
@@ -386,4 +388,6 @@ class Utterance:
         enough = self.resolved.capabilities.extra_steps + 1
         if running.finish_reason == "length" and running.job.max_steps < enough:
             return invalid("max_new_tokens", f"this model may need {enough} for its first sound")
-        return RequestError("generation_failed", "The model gave no audio.")
+        return RequestError(
+            "generation_failed", "The model gave no audio. Try again with another seed or text."
+        )

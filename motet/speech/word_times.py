@@ -16,7 +16,7 @@ EARLY_STEP_SECONDS = 1.0
 """A segment is aligned again only after this much more of its audio has come."""
 
 _HURRIED_STEP_SECONDS, _HURRIED_UNSETTLED_SECONDS = 0.15, 0.1
-"""These take the place of the step and of the next margin when the listener cannot wait."""
+"""These replace `EARLY_STEP_SECONDS` and `_UNSETTLED_SECONDS` when the listener cannot wait."""
 _UNSETTLED_SECONDS = 0.5
 """While more audio is to come, words that end this close to its end may still move."""
 _CONTEXT_SECONDS = 2.0
@@ -50,7 +50,7 @@ class WordTimer:
         self._added_until += left_out
 
     def must_hurry(self, heard: float, underran: bool) -> bool:
-        """Whether the listener would hear words before the usual step gives their times.
+        """Return whether the listener would hear words before the usual step gives their times.
 
         That happens when the engine is slower than playback, or is hardly faster.
         """
@@ -60,7 +60,7 @@ class WordTimer:
         return is_close and may_be_slow and self._has_caught_up(heard)
 
     def is_due(self, heard: float | None, hurry: bool) -> bool:
-        """Whether to call `take_settled`, for a listener who has `heard` so many seconds.
+        """Return whether to call `take_settled`, for a listener who has `heard` so many seconds.
 
         When an agent is interrupted, it counts a word that has no time yet as not heard.
         """
@@ -86,7 +86,7 @@ class WordTimer:
         return Words(times, self._taken_until / self._speed)
 
     def take_rest(self, words: Sequence[Word], complete: bool) -> Words:
-        """If the audio is not `complete`, only the words that it reached are returned."""
+        """End the segment. If its audio is not `complete`, return only the words it reached."""
         times = self._take(words, self._align(words, complete))
         self._begin_segment()
         return Words(times, self._added_until / self._speed)

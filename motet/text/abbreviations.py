@@ -1,4 +1,4 @@
-"""Full stops that belong to a word.
+"""Recognises the full stops that belong to a word, and do not end a sentence.
 
 The language is often unknown, so one list serves them all, and it leaves out whatever is also an
 ordinary word ("no", "sat", "art").
@@ -58,11 +58,11 @@ def find_abbreviation(text: str, stop: int) -> Abbreviation | None:
 
 
 def ends_in_abbreviation(text: str, end: int) -> bool:
-    """Whether `text[:end]` ends in an abbreviation, an initial or the number of a list item."""
+    """Return whether `text[:end]` ends in an abbreviation, an initial or a list item's number."""
     return text[end - 1] == "." and find_abbreviation(text, end - 1) is not None
 
 
 def _is_item_number(text: str, stop: int) -> bool:
-    """After a colon, only 1 opens a list: `Total: 12.` ends a sentence."""
+    """Recognise an item's number. After a colon only 1 is one, so `Total: 12.` ends a sentence."""
     item = _ITEM_NUMBER.match(text, 0, stop)
     return bool(item and (not item[0].startswith(":") or item[0] == ": 1"))

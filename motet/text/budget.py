@@ -24,11 +24,15 @@ class Budget:
         self.written += written
         self.cleaned += cleaned
         if self.cleaned > MAX_GROWTH * self.written + _CHARACTERS:
-            message = f"The pronunciations make the text more than {MAX_GROWTH} times as long."
+            message = (
+                f"The pronunciations make the text over {MAX_GROWTH} times as long. Shorten them."
+            )
             raise RequestError("input_too_long", message, "pronunciations")
 
     def count_pause(self, seconds: float) -> None:
         self.pause_seconds += seconds
         if self.pause_seconds > MAX_PAUSE_SECONDS * max(1, self.written / _CHARACTERS):
-            message = f"The text asks for more than {MAX_PAUSE_SECONDS // 60} minutes of pauses."
+            message = (
+                f"The text has over {MAX_PAUSE_SECONDS // 60} minutes of pauses. Send it in parts."
+            )
             raise RequestError("input_too_long", message, "input")

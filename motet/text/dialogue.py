@@ -1,4 +1,4 @@
-"""The text stage of a dialogue: each turn is read by itself, so no markup reaches the next."""
+"""Cuts a dialogue into segments. Each turn is read by itself, so no markup reaches the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class TurnText:
 
 
 class DialogueSegmenter:
-    """It is taken from as a `Segmenter` is. A segment's span is counted within its own turn."""
+    """Gives segments as a `Segmenter` does. A segment's span is counted within its own turn."""
 
     def __init__(self, turns: Sequence[TurnText], granularity: Granularity) -> None:
         self._turns = turns
@@ -54,7 +54,7 @@ class DialogueSegmenter:
         return pause
 
     def _in_turn(self, segment: Segment) -> Segment:
-        """The tag is added after the text is cleaned, so no markup can make or hide one."""
+        """Mark a segment with its turn. Its tag comes after cleaning, so markup cannot hide it."""
         turn = self._turns[self._index]
         if turn.rules.speaker_tags and segment.text:
             tag = f"[S{turn.speaker}]"
@@ -90,7 +90,7 @@ class TurnPacker:
         return self._turns.waiting + sum(len(part.written) for part in self._parts + held)
 
     def take(self, most_reads: int | None = None) -> Segment | Flush | None:
-        """With `most_reads`, it gives up after each turn, so that other work can run."""
+        """Return what comes next. With `most_reads`, stop after each turn to let other work run."""
         while item := self._held or self._turns.take(most_reads):
             self._held = None
             if isinstance(item, Segment) and self._add(item):

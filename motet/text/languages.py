@@ -1,4 +1,4 @@
-"""The spellings of a language."""
+"""Maps the names and codes of languages to the names that a model knows."""
 
 from motet.errors import invalid
 
@@ -42,7 +42,7 @@ _NAMES = {
 
 
 def find_language(spelling: str, languages: tuple[str, ...]) -> str:
-    """The one of a model's `languages` that `English`, `en` or `en-US` means."""
+    """Return the one of a model's `languages` that `English`, `en` or `en-US` means."""
     name = spelling.strip().lower()
     if name not in languages:
         name = _NAMES.get(name.replace("_", "-").partition("-")[0], name)

@@ -158,7 +158,7 @@ class MarkupReader(Rewriter):
             self._last, self._spoke_since_pause = last, True
 
     def _begin_speech(self) -> None:
-        """What follows belongs to a word, so the line has begun and a pause that is due is made."""
+        """Note that a word follows: the line has begun, and a pause that is due is made now."""
         if self._pause_due:
             if self._paragraph_pauses:
                 self.pauses.append(self._pause_due)
@@ -384,7 +384,7 @@ class MarkupReader(Rewriter):
             raise UndecidedError
 
     def _read_link_start(self) -> bool:
-        """A link, or an image, is read as its label."""
+        """Start a link or an image. Only its label is spoken."""
         start = self._at
         is_index = _SPACED_WORD.match(self._text[start - 1]) or self._text[start - 1] == "]"
         if self._text[start] == "!":
@@ -409,7 +409,7 @@ class MarkupReader(Rewriter):
         return False
 
     def _read_link_end(self) -> bool:
-        """A web address is dropped also after a label that was too long to wait for."""
+        """Drop a link's address, even if its label was too long to wait for."""
         pattern = _LINK_TARGET if self._open_links else _WEB_LINK_TARGET
         if not self._drop(self._match(pattern, limit=_LONGEST_ADDRESS)):
             return False
@@ -489,7 +489,7 @@ class MarkupReader(Rewriter):
         return None
 
     def _replace_content(self, element: Match, spoken: Callable[[str], str]) -> None:
-        """If the element is not closed, its content is spoken as it is."""
+        """Replace an element's content. If it is not closed, the content is spoken as it is."""
         end = self._closing_tag(element)
         self._drop_tag(element.end())
         if end is not None:

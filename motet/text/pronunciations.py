@@ -42,12 +42,12 @@ class Lexicon:
         return self._spoken.get(written, self._spoken.get(written.lower()))
 
     def has_longer(self, written: str) -> bool:
-        """Whether an entry begins with these tokens and has more."""
+        """Return whether an entry begins with these tokens and has more."""
         return written.lower() in self._beginnings
 
 
 class Pronouncer(Rewriter):
-    """The longest entry wins. Among equals, the first lexicon wins."""
+    """Applies lexicons to a text. The longest entry wins, and among equals the first lexicon's."""
 
     def __init__(self, lexicons: Sequence[Lexicon], model_tags: re.Pattern[str] | None) -> None:
         super().__init__()

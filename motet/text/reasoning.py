@@ -9,7 +9,7 @@ _BLANK = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]*")
 
 
 class OpeningReasoning:
-    """It is dropped up to its closing tag, however long it is, and whatever flushes fall in it."""
+    """Drops the reasoning up to its closing tag, however long it is. A flush does not end it."""
 
     def __init__(self) -> None:
         self.is_over = False

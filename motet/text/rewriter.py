@@ -113,7 +113,7 @@ class Rewriter(ABC):
         """Handle the input at `_at`, with `_copy` or `_replace`."""
 
     def _passes_unchanged(self, text: str) -> bool:
-        """The fast path: whether `_step` would only copy this new text."""
+        """Return whether `_step` would only copy this new text. That is the fast path."""
         return False
 
     def _finish(self) -> None:  # noqa: B027 (most passes have nothing to add)

@@ -1,4 +1,4 @@
-"""The unit of speech: what one generation says, and where that stands in the caller's text."""
+"""Defines a segment: what one generation says, and where that stands in the caller's text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""The text stage of an utterance: the caller's text goes in, and segments come out.
+"""Cleans the caller's text and cuts it into segments. This is an utterance's text stage.
 
     written ─▶ opening reasoning ─▶ invisible ─▶ markup ─▶ pronunciations ─▶ splitter ─▶ Segment
 
@@ -106,7 +106,7 @@ class Segmenter:
         return bool(self._unread)
 
     def would_add(self, text: str) -> int:
-        """How much `write` would add to `waiting`. Reasoning that opens the text is not counted."""
+        """Return how much `write` would add to `waiting`. Opening reasoning is not counted."""
         return len(copy(self._reasoning).feed(text) if self._reasoning else text)
 
     def write(self, text: str) -> None:
@@ -284,5 +284,5 @@ def has_speech(text: str, tags: re.Pattern[str] | None) -> bool:
 
 
 def _kind(tag: str) -> str:
-    """`<|emotion:awe|>` is an emotion, and `<|prosody:speed_slow|>` is a speed."""
+    """Return the kind: `<|emotion:awe|>` is an emotion, and `<|prosody:speed_slow|>` a speed."""
     return re.sub(r":([^_]*_)?.*", r":\1", tag)

@@ -125,7 +125,7 @@ class SentenceEnds:
         return self._unless_continued(end) if is_name or marks[0][-1] in ".…" else end
 
     def _unless_continued(self, end: int) -> int | None:
-        """A small letter shows that the sentence goes on, as in `"Is it far?" asked the boy`."""
+        """End the sentence unless a small letter follows, as in `"Is it far?" asked the boy`."""
         first = self._peek(self._next_word(end).start("word"))
         return None if first.islower() or first in (".", ",", ";") else end
 

@@ -1,4 +1,4 @@
-"""The tags `[S1]`, `[S2]` and so on, which choose the speaker on a dialogue model."""
+"""Handles the tags `[S1]`, `[S2]` and so on, which choose the speaker on a dialogue model."""
 
 import re
 
@@ -32,7 +32,7 @@ def disarm(text: str) -> str:
 
 
 def disarm_transcript(transcript: str) -> str:
-    """A clip has one speaker. A tag that opens its transcript is dropped, since it is not said."""
+    """Disarm a clip's transcript. A tag that opens it is dropped, since it is not said."""
     transcript = transcript.strip()
     opening = SPEAKER_TAG.match(transcript)
     return disarm(transcript[opening.end() :] if opening else transcript)

@@ -56,7 +56,7 @@ _STARTS_UNBREAKABLE = re.compile(r"[\d<\[]|No\.")
 
 
 def weight(text: str) -> int:
-    """The text's length, in which a CJK character counts for what it takes to say."""
+    """Return the text's length. A CJK character counts for more, since it takes longer to say."""
     wide = 0 if text.isascii() else len(_WIDE.findall(text))
     return len(text) + wide * (_WIDE_WEIGHT - 1)
 
@@ -165,7 +165,7 @@ class Splitter:
         return None if cut is None or self._is_inside(view, cut, complete) else cut
 
     def _is_inside(self, view: str, cut: int, complete: bool) -> bool:
-        """Whether a cut would break a tag or a phrase."""
+        """Return whether a cut would break a tag or a phrase."""
         start, end = max(0, cut - _LONGEST_TAG), cut + _LONGEST_TAG
         if not _STARTS_UNBREAKABLE.search(view, start, cut):
             return False

@@ -1,4 +1,4 @@
-"""The form of cleaned text, and its last tidying before a model gets it."""
+"""Defines the form of cleaned text, and tidies it once more before a model gets it."""
 
 import re
 import unicodedata
@@ -22,7 +22,7 @@ _ENDS_A_LINE = frozenset(".,;:!?…。，、；：！？")
 
 
 def has_words(text: str, tags: re.Pattern[str] | None) -> bool:
-    """Whether the text has a letter or a digit outside the model's tags."""
+    """Return whether the text has a letter or a digit outside the model's tags."""
     return bool(_LETTER_OR_DIGIT.search(tags.sub("", text) if tags else text))
 
 

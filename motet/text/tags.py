@@ -1,4 +1,4 @@
-"""The tags that a text may hold, and what their attributes ask for."""
+"""Lists the tags that a text may hold, and reads what their attributes ask for."""
 
 import html
 import re
@@ -50,6 +50,6 @@ def asks_for_spelling(element: Match) -> bool:
 
 
 def spell_out(text: str) -> str:
-    """Capitals make a model say a letter's name: `a` would be read as the article."""
+    """Spell a text in capitals, because a model would read a small `a` as the article."""
     characters = regex.findall(r"(?=\S)\X", html.unescape(text))
     return " ".join(c.upper() if len(c.upper()) == len(c) else c for c in characters)

@@ -49,7 +49,7 @@ def unwrap(text: str) -> str:
 
 
 def _is_double_spaced(lines: list[str]) -> bool:
-    """Some conversions put a blank line after every line, so most fall within a sentence."""
+    """Return whether a blank line follows every line, as it does in some converted files."""
     if any(line and following for line, following in pairwise(lines)):
         return False
     pairs = list(pairwise(filter(None, lines)))
@@ -80,7 +80,7 @@ def _breaks_item(line: str, following: str) -> bool:
 
 
 def _is_wrapped(line: str, following: str, margin: int) -> bool:
-    """A line was wrapped if the next word would not have fitted on it."""
+    """Return whether a line was wrapped. It was if the next word would not have fitted on it."""
     rest = _unquoted(following)
     if not rest or _WHOLE_LINE.match(_unquoted(line) or "-") or _WHOLE_LINE.match(rest):
         return False

@@ -57,7 +57,7 @@ class Trace(NamedTuple):
         return cls(written, traces[0].start, cleaned, passes, traces[0].model_tags)
 
     def words(self, pauses: Iterable[float]) -> list[Word]:
-        """A word for which nothing is said, such as a bullet or an emoji, is left out."""
+        """List the words. One for which nothing is said, such as a bullet, is left out."""
         origins, masked, replaced = self._follow_edits()
         spans = [
             (word.start(), word.start() + len(word[0].rstrip(_TAG)))

@@ -1,4 +1,4 @@
-"""The voices of some checkpoints: their presets, and those in the store that they can use."""
+"""Finds the voices of checkpoints: their presets, and the stored voices that they can use."""
 
 import asyncio
 import difflib
@@ -28,7 +28,7 @@ _CHECKING_RATE = 24_000
 _TYPES = {"audio_sample": "audio_sample", "prompt": "prompt", "preset": "alias"}
 
 SpeakOnce: TypeAlias = Callable[[str, str | None, str | None], Awaitable[tuple[bytes, str]]]
-"""From a description, a text or None, and a language or None, to a clip and its transcript."""
+"""It takes a description and an optional text and language, and returns a clip and its text."""
 
 
 class _Notes(VoiceSettings):
@@ -96,7 +96,7 @@ class Voices:
         """Return a cloned voice as it is now, and its clip."""
         found = await asyncio.to_thread(self._store.read, name)
         if found is None or found[0].type != "audio_sample":
-            message = f"The voice '{name}' has just been deleted or replaced."
+            message = f"The voice '{name}' has just been deleted or replaced. Try again."
             raise RequestError("voice_not_found", message, "voice")
         return found
 
@@ -138,7 +138,7 @@ class Voices:
             raise explain(error) from None
         source = self._source(audio_sample, notes)
         if _given(type) not in (None, source, _TYPES[source]):
-            raise invalid("type", f"the source is '{source}'")
+            raise invalid("type", f"the source is '{source}', so send that or leave it out")
         for setting, value in notes.given_settings().items():
             problems = [find_problem(setting, value, each) for each in self._capabilities]
             if problems and problems[0] and all(problems):
@@ -272,5 +272,5 @@ def _given(text: str | None) -> str | None:
 
 
 def _is_preset(name: str) -> RequestError:
-    message = f"'{names.to_id(name)}' is one of the model's own voices."
+    message = f"'{names.to_id(name)}' is one of the model's own voices, and cannot be changed."
     return RequestError("voice_is_preset", message, "name")

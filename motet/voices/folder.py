@@ -1,4 +1,4 @@
-"""The files in a folder of voices, which several servers may share.
+"""Reads and writes the files in a folder of voices, which several servers may share.
 
 Each change is one link, rename or unlink, so a reader sees the old file or the new one, and no
 server needs a lock. Methods raise `OSError`, and block unless they say otherwise.
@@ -35,7 +35,7 @@ Stamp: TypeAlias = tuple[int, int, int]
 class _Listing:
     files: Mapping[str, str]
     stamp: Stamp | None
-    """The folder's stamp. None if another change could have left it the same."""
+    """The folder's stamp, or None if another change could have left it the same."""
 
 
 class VoiceFolder:
@@ -142,7 +142,7 @@ def file_name(key: str) -> str:
 
 
 def _move_unless_taken(source: Path, target: Path) -> None:
-    """Of several servers that want one name, exactly one gets it."""
+    """Give a file its name, so that exactly one of several servers that want the name gets it."""
     try:
         os.link(source, target)
     except OSError as error:

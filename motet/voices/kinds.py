@@ -1,4 +1,4 @@
-"""Which kinds of voice a checkpoint can speak in, and which published checkpoint has each kind."""
+"""Says which kinds of voice a checkpoint can use, and which published one has each kind."""
 
 from motet.models.prompt import Capabilities
 from motet.voices.voice import Voice
@@ -13,7 +13,7 @@ _PUBLISHED = {"audio_sample": "qwen-1.7b-base", "prompt": "qwen-1.7b-design"}
 
 
 def takes(capabilities: Capabilities, type: str) -> bool:
-    """Whether the checkpoint can speak in any voice of this type."""
+    """Return whether the checkpoint can speak in any voice of this type."""
     if type == "audio_sample":
         return "ref_audio" in capabilities.supports
     return capabilities.designs_voices if type == "prompt" else bool(capabilities.voices)

@@ -1,4 +1,4 @@
-"""What a voice may be called, and when two names are the same."""
+"""Decides what a voice may be called, and when two names are the same."""
 
 import unicodedata
 
@@ -23,7 +23,7 @@ def to_key(name: str) -> str:
 
 
 def is_valid(name: str) -> bool:
-    """Whether a voice may have this name. No valid name is a path or a hidden file."""
+    """Return whether a voice may have this name. No valid name is a path or a hidden file."""
     key = to_key(name)
     return (
         key[:1].isalnum()

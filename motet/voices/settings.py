@@ -1,4 +1,4 @@
-"""The request fields that a stored voice can carry, for clients that can send only its name."""
+"""Defines the request fields that a stored voice can carry, for clients that send only a name."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""Stored voices by name. The folder is the only record; the store caches what it has read there."""
+"""Finds stored voices by name. The folder is the only record, and this caches what it has read."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class _Cached:
     stamp: Stamp
     voice: Voice | None
-    """None if the file could not be read. It is tried again, since the cause may pass."""
+    """It is None if the file could not be read. That is tried again, since the cause may pass."""
     with_clip: bool
     """Whether the clip was read too. Only then is `clip_sha256` known to be true."""
 
@@ -40,7 +40,7 @@ class VoiceStore:
         self._folder_problem: str | None = None
 
     def is_cached(self, name: str) -> bool:
-        """Whether `find` will answer at the cost of a few `stat` calls, as this does."""
+        """Return whether `find` will need only a few `stat` calls, as this method does."""
         if not (self._folder and names.is_valid(name)):
             return True
         with self._reading_folder():

@@ -1,4 +1,4 @@
-"""A voice, and its file: a ZIP archive of `voice.json` and the original `clip`."""
+"""Defines a voice and its file, which is a ZIP archive of `voice.json` and the original `clip`."""
 
 import io
 import zipfile
@@ -32,12 +32,12 @@ class Voice(VoiceSettings):
     ref_text: str | None = None
     prompt: str | None = None
     designed_from: str | None = None
-    """For a clip that a model made: the description of its speaker."""
+    """If a model made the clip, this is the description of its speaker."""
     preset: str | None = None
     speaker_description: str | None = None
     consent: str | None = None
     display_name: str | None = None
-    """Set if the voice was stored through an API whose names are not ids."""
+    """This is set if the voice was stored through an API whose names are not ids."""
 
     @model_validator(mode="after")
     def _has_its_source(self) -> Self:
@@ -58,12 +58,12 @@ class Voice(VoiceSettings):
         return head | self.model_dump(include=shown) | self.given_settings()
 
     def mentions(self, text: str) -> bool:
-        """Whether the id, the name or the description contains `text`, in any case."""
+        """Return whether the id, the name or the description contains `text`, in any case."""
         labels = (self.id, self.display_name, self.speaker_description)
         return any(text.casefold() in label.casefold() for label in labels if label)
 
     def is_same_as(self, other: "Voice") -> bool:
-        """Whether both were made from the same source and notes, at whatever time."""
+        """Return whether both were made from the same source and notes, at whatever time."""
         incidental = {"id", "created_at", "duration"}
         return self.model_dump(exclude=incidental) == other.model_dump(exclude=incidental)
 

@@ -94,7 +94,7 @@ class Generation(Input):
         return {"id": voice} if isinstance(voice, str) else voice
 
     async def translate(self, service: SpeechService, in_messages: bool) -> Translation:
-        """Only a reply that comes `in_messages` can carry word times. Its audio must be raw."""
+        """Translate the request. Only a reply `in_messages` has word times, and it must be raw."""
         self._check(in_messages)
         config = self.generation_config or GenerationConfig()
         ignored = [*self.unknown, *self.voice.unknown, *config.unknown]
@@ -125,4 +125,6 @@ class Generation(Input):
             message = "Only words are timed, not phonemes. Use 'add_timestamps'."
             raise RequestError("unsupported_parameter", message, "add_phoneme_timestamps")
         if in_messages and self.output_format.container != "raw":
-            raise invalid("output_format.container", "only /tts/bytes takes another than raw")
+            raise invalid(
+                "output_format.container", "use raw, because only /tts/bytes takes the others"
+            )

@@ -82,7 +82,7 @@ class CartesiaSession(ContextSession):
         return self.begin_turn(id, speech, Messages(id))
 
     def _cancel(self, id: str) -> bool:
-        """Send nothing more for it. The SDK would take a `done` for the next context's."""
+        """Cancel a context in silence, since the SDK would give its `done` to the next context."""
         if context := self.find(id):
             self.cancel(context)
         return context is not None

@@ -42,7 +42,7 @@ async def _speak(
 
 
 class _EventStream(VendorReply):
-    """There is no `[DONE]`, because the SDK parses every event as JSON."""
+    """Sends server-sent events. There is no `[DONE]`, since the SDK parses every event as JSON."""
 
     MEDIA_TYPE = "text/event-stream"
 

@@ -35,7 +35,7 @@ class _CloneForm(BaseModel):
 
 @router.get("")
 async def list_voices(request: Request) -> dict[str, Any]:
-    """The SDK asks for the next page until one is empty, whatever `has_more` says."""
+    """List a page of voices. The SDK asks for more until one is empty, whatever `has_more` says."""
     page = validate(_Page, dict(request.query_params))
     voices = [
         voice
@@ -51,7 +51,7 @@ async def list_voices(request: Request) -> dict[str, Any]:
 
 @router.post("/clone")
 async def clone_voice(request: Request, response: Response) -> dict[str, Any]:
-    """Cartesia's names are free text and need not be unique, so the id is a new UUID."""
+    """Store a clip under a new UUID, because Cartesia's names are free text and may repeat."""
     voices = voices_of(request)
     form = validate(_CloneForm, await read_form(request))
     with renaming(audio_sample="clip"):

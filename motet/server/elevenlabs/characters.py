@@ -22,7 +22,7 @@ class _Character(NamedTuple):
 
 
 class TextAlignment:
-    """For HTTP. The characters are those of the request's text, and times count from its start."""
+    """Times the characters of an HTTP request's text, counting from the start of the audio."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -62,7 +62,7 @@ class TextAlignment:
 
 
 class SocketAlignment:
-    """For one context on a socket. Each word ends in a space, as Pipecat needs.
+    """Times the characters of one context on a socket. Pipecat needs a space after each word.
 
     LiveKit counts from the start of the context, and asks for that with `sync_alignment`. Pipecat
     counts each alignment from the end of the previous one.

@@ -44,7 +44,7 @@ class _Messages:
 
 
 def _final(id: str | None) -> Message:
-    """It stands alone, because Pipecat drops any audio or times that come with it."""
+    """Return the last message. It has no audio or times, because Pipecat would drop them."""
     return {"contextId": id, "audio": None, "isFinal": True}
 
 
@@ -59,7 +59,7 @@ class MultiStreamSession(ContextSession):
         self._voice: str = websocket.path_params["voice"]
 
     async def serve(self) -> None:
-        """A wrong voice or format is refused at the handshake, as Pipecat reads no errors later."""
+        """Refuse a wrong voice or format at the handshake, as Pipecat reads no errors later."""
         speech = self.server.speech
         try:
             self._query = validate(Query, dict(self._websocket.query_params))
@@ -86,7 +86,7 @@ class MultiStreamSession(ContextSession):
         self.fail_context(error, context_id(message), more_text=False)
 
     def report(self, error: RequestError, id: str | None, more_text: bool) -> None:
-        """The id is free again, because Pipecat opens it anew for the rest of its turn."""
+        """Send the error. The id stays usable, since Pipecat reopens it for the rest of a turn."""
         message = describe(error).message
         self.channel.post(
             {"contextId": id, "error": error.code, "message": message, "isFinal": True}

@@ -57,7 +57,7 @@ class _TimedReply(VendorReply):
 
 
 class _TimedFile(_TimedReply):
-    """One object, with all the audio and all the times."""
+    """Sends one object, with all the audio and all the times."""
 
     _audio = b""
 
@@ -69,7 +69,7 @@ class _TimedFile(_TimedReply):
 
 
 class _TimedLines(_TimedReply):
-    """One object on each line, with either audio or times."""
+    """Sends one object on each line, with either audio or times."""
 
     def translate(self, event: Event) -> bytes:
         self.alignment.add(event)

@@ -63,21 +63,21 @@ class ModelNames(BaseModel):
 
 @router.get("/v1/models", responses=documented(401))
 async def list_models(request: Request) -> Models:
-    """The loaded checkpoints, in the order in which a voice chooses between them."""
+    """List the loaded checkpoints, in the order in which a voice chooses between them."""
     loaded = _loaded(request)
     return Models(data=[await _describe(loaded, each) for each in loaded.checkpoints])
 
 
 @router.get("/v1/models/{id:path}", responses=documented(400, 401))
 async def get_model(id: str, request: Request) -> Model:
-    """This checkpoint. Stock clients ask for OpenAI's names, which give the first one."""
+    """Describe one checkpoint. OpenAI's names, which stock clients ask for, give the first one."""
     loaded = _loaded(request)
     return await _describe(loaded, loaded.named(id)[0])
 
 
 @router.get("/v1/audio/models")
 async def list_model_names(request: Request) -> ModelNames:
-    """The list that Open WebUI reads. It needs no key."""
+    """List the models' names for Open WebUI. This needs no key."""
     names = [checkpoint.name for checkpoint in _loaded(request).checkpoints]
     return ModelNames(models=[ModelName(id=name, name=name) for name in names])
 

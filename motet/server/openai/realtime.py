@@ -26,7 +26,7 @@ class RealtimeSession(Session[Response]):
         super().__init__(websocket)
         self._settings = schema.Settings(model=websocket.query_params.get("model"))
         self._resolved: ResolvedRequest | None = None
-        """The latest: while the options stay the same, so does the voice, and no clip is read."""
+        """The latest request. It is reused, with its voice, while the options stay the same."""
         self._resolved_options: Options | None = None
         self._cancelled_early = False
         self._held = ""
@@ -81,7 +81,7 @@ class RealtimeSession(Session[Response]):
         self._post_session("session.updated")
 
     def _count_remembered(self) -> None:
-        """The session keeps its clip, and so may the latest options. A shared one counts once."""
+        """Count the memory of the settings and the latest options. A shared clip counts once."""
         values = [*self._settings.motet.values(), *dict(self._resolved_options or {}).values()]
         distinct = {id(value): value for value in values}
         self.channel.connection.keep_input(parsed_size(list(distinct.values())))
@@ -137,7 +137,7 @@ class RealtimeSession(Session[Response]):
         )
 
     def _truncate(self, asked: schema.ItemTruncate) -> None:
-        """The listener has stopped playing the item. No conversation is kept that could be cut."""
+        """Cancel an item that is no longer played. No conversation is kept that could be cut."""
         self.cancel(*[response for response in self.open if response.item_id == asked.item_id])
         self.channel.post(event("conversation.item.truncated", **asked.model_dump()))
 

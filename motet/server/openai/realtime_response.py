@@ -15,7 +15,7 @@ from motet.speech.output import Output
 
 
 class Response:
-    """It is announced when made, and ends with exactly one `response.done`."""
+    """A response is announced when it is made, and ends with exactly one `response.done`."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Response:
         """`on_done` is told when the listener will have finished with this response."""
         self.id = new_id("resp")
         self.number = number
-        """Counts the responses of the socket."""
+        """Its position among the socket's responses."""
         self.output = output
         self._channel = channel
         self._request_metrics = request_metrics
@@ -40,7 +40,7 @@ class Response:
         self.item_id: str | None = None
         """The item exists from the first audio on."""
         self._spoken_until = self._segment_end = 0
-        """How far into the text the sent audio is known to reach, and the present segment does."""
+        """The indexes in the text at which the sent audio and the present segment end."""
         output.follow_words()
         request_metrics.begin(text)
         request_metrics.watch(output)
@@ -99,7 +99,7 @@ class Response:
         self._post_part("response.output_audio_transcript.delta", delta=self._text)
 
     def _close_item(self, status: str) -> dict[str, Any]:
-        """The transcript of an incomplete item holds only the words whose audio was sent."""
+        """End the item. If it is incomplete, its transcript has only the words that were sent."""
         text = self._text
         if status == "incomplete":
             self._note(self.output.words_reached())

@@ -124,28 +124,30 @@ class ResponseCancel(_Object):
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """A session's, or one response's. They count only once `options` has passed them."""
+    """The settings of a session or a response. They are valid only once `options` accepts them."""
 
     instructions: str = ""
     max_output_tokens: Any = "inf"
     voice: Any = "default"
     speed: Any = None
-    """None leaves it to the voice."""
+    """With None, the voice's own speed applies."""
     format: str = "audio/pcm"
     motet: dict[str, Any] = field(default_factory=dict)
     model: str | None = None
-    """From the URL. `motet.model` goes before it."""
+    """This comes from the URL, and `motet.model` overrides it."""
 
     def merged(self, changes: _Changes, root: str) -> Self:
         if changes.output_modalities is not None and "audio" not in changes.output_modalities:
-            raise invalid(f"{root}.output_modalities", "this server makes only audio")
+            raise invalid(
+                f"{root}.output_modalities", "this server makes only audio, so include 'audio'"
+            )
         output = (changes.audio and changes.audio.output) or _Output()
         format = (output.format and output.format.type) or self.format
         rate = _FORMATS[format][1]
         if output.format and output.format.rate not in (None, rate):
-            raise invalid(f"{root}.audio.output.format.rate", f"{format} is at {rate}")
+            raise invalid(f"{root}.audio.output.format.rate", f"{format} needs a rate of {rate}")
         for name in _REALTIME_NAMES.keys() & (changes.motet or {}):
-            raise invalid(f"{root}.motet.{name}", f"here it is set by '{_REALTIME_NAMES[name]}'")
+            raise invalid(f"{root}.motet.{name}", f"set '{_REALTIME_NAMES[name]}' instead")
         given: dict[str, Any] = {
             "instructions": changes.instructions,
             "max_output_tokens": changes.max_output_tokens,
@@ -173,12 +175,12 @@ class Settings:
         )
 
     def without_unknown(self, options: Options) -> Self:
-        """So that what a session remembers stays bounded."""
+        """Drop the unknown fields, so that what a session remembers stays bounded."""
         unknown = set(options.unknown_fields)
         return replace(self, motet={k: v for k, v in self.motet.items() if k not in unknown})
 
     def locate(self, error: RequestError, root: str) -> RequestError:
-        """The same error, with `param` as the path to the field in the client's event."""
+        """Return the same error, with `param` as the path to the field in the client's event."""
         if not (name := error.param):
             return error
         if name in _REALTIME_NAMES:

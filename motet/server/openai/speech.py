@@ -110,7 +110,7 @@ class ByteStream(AudioReply):
 
 
 class EventStream(ByteStream):
-    """Server-sent events."""
+    """Sends the audio as server-sent events."""
 
     def reply_headers(self, first_body: bytes) -> Mapping[str, object]:
         return {**super().reply_headers(first_body), "content-type": "text/event-stream"}

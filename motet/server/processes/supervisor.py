@@ -1,4 +1,4 @@
-"""The life of `motet serve`: listen, load, serve, and then drain or fail."""
+"""Runs `motet serve`: it listens, loads and serves, and then drains or fails."""
 
 import asyncio
 import logging
@@ -135,7 +135,7 @@ class Supervisor:
         return info
 
     async def _share_engine(self) -> None:
-        """Connect workers as they need it. Return when `--idle-unload` has made all let go."""
+        """Connect workers as they need it. Return when all have released the idle engine."""
         engine, pool = self._engine, self._pool
         assert engine and engine.info
         unloads = self._options.idle_unload is not None
@@ -170,7 +170,7 @@ class Supervisor:
         self._metrics.engine_stopped()
 
     async def _reload_when_wanted(self, sources: list[Source], info: Ready) -> Ready:
-        """A failed load fails only those who wait for it: another program may have the memory."""
+        """Load the engine again. A failure affects only those who wait, as memory may free up."""
         pool = self._pool
         while True:
             await pool.wait_until(

@@ -135,7 +135,7 @@ class Worker:
         self._supervisor.send(m.Prepared(tuple(filter(None, notices))))
 
     async def _release_engine_when_idle(self, seconds: float) -> None:
-        """Each worker lets go by itself, so the engine never exits while a job is on its way."""
+        """Release an idle engine. Each worker does so itself, so that no job is lost on its way."""
         await self._engine.wait_idle(seconds)
         self._engine.detach()
         self._supervisor.send(m.EngineReleased())

@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 19
 
 
 class Channel:
-    """`post` never waits, so a cancel is answered in one go, with no audio slipping in between.
+    """`post` never waits, so no audio can come between the messages that answer a cancel.
 
     Whoever posts audio then waits for `drained`, so a slow reader holds up only its own generation.
     The client's messages, and the unsent replies to them, count as the connection's input.
@@ -40,7 +40,7 @@ class Channel:
         self._looking_at = 0
 
     async def next_message(self) -> dict[str, Any]:
-        """Raises `RequestError` for a frame that is not a JSON object."""
+        """Wait for the client's next message. Raise `RequestError` if it is not a JSON object."""
         self._handler = asyncio.current_task()
         self.connection.hold_input(-self._bytes_in_hand)  # the last message has been handled
         self._bytes_in_hand = 0
@@ -83,7 +83,7 @@ class Channel:
         await self._outbox.at_most(0)
 
     def close(self, code: int, reason: str = "") -> None:
-        """After what has been posted."""
+        """Close the socket after everything that has been posted is sent."""
         self._outbox.put({"type": "websocket.close", "code": code, "reason": reason})
 
     async def receive(self) -> NoReturn:

@@ -110,7 +110,10 @@ class Context:
         if self.ended or not (self._unflushed or answered):
             return
         if len(part.flushes) >= MAX_FLUSHES:
-            raise RequestError("overloaded", f"This context has {MAX_FLUSHES:,} flushes waiting.")
+            raise RequestError(
+                "overloaded",
+                f"This context has {MAX_FLUSHES:,} flushes waiting. Wait for their audio.",
+            )
         self._unflushed = False
         part.flushes.append(answered)
         part.output.utterance.flush()

@@ -1,4 +1,4 @@
-"""The life of a socket, whichever protocol it speaks: its open work, its limits and its end."""
+"""Runs a socket of any protocol. It keeps the open work, enforces the limits, and closes it."""
 
 import asyncio
 import contextlib
@@ -62,11 +62,11 @@ class Session(ABC, Generic[W]):
 
     @abstractmethod
     async def begin(self) -> bool:
-        """The protocol's opening. False if it has closed the line."""
+        """Exchange the protocol's opening messages. Return False if that closed the socket."""
 
     @abstractmethod
     async def handle(self, message: dict[str, Any]) -> None:
-        """Either act on a message, or raise `RequestError` having changed nothing."""
+        """Act on a message, or else change nothing and raise `RequestError`."""
 
     @abstractmethod
     def refuse(self, error: RequestError, message: dict[str, Any]) -> None: ...
@@ -96,7 +96,7 @@ class Session(ABC, Generic[W]):
         except* WebSocketDisconnect:
             pass
         except* Exception:
-            self._fail(RequestError("internal_error", "The server failed."))
+            self._fail(RequestError("internal_error", "The server failed. Its log says why."))
             with contextlib.suppress(WebSocketDisconnect, RuntimeError):
                 await self._websocket.close(status.WS_1011_INTERNAL_ERROR)
             raise
@@ -107,14 +107,19 @@ class Session(ABC, Generic[W]):
         return self._tasks.create_task(coroutine)
 
     def check_room(self) -> None:
-        """Raise unless one more piece of work may start."""
+        """Raise `RequestError` unless one more piece of work may start."""
         self.server.check_open()
         if len(self.open) >= MAX_OPEN:
-            raise RequestError("overloaded", f"This socket has {MAX_OPEN} texts still to speak.")
+            raise RequestError(
+                "overloaded",
+                f"This socket has {MAX_OPEN} texts to speak. Wait for some, or cancel them.",
+            )
 
     def check_length(self, added: int, param: str) -> None:
         if added + sum(work.unspoken for work in self.open) > MAX_INPUT:
-            message = f"A socket holds at most {MAX_INPUT:,} characters that are still unspoken."
+            message = (
+                f"A socket holds at most {MAX_INPUT:,} unspoken characters. Send the rest later."
+            )
             raise RequestError("input_too_long", message, param)
 
     def start(self, work: W) -> None:

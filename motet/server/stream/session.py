@@ -154,7 +154,10 @@ class StreamSession(Session[Turn]):
 
     def _commit(self) -> None:
         if sum(turn.commits_waiting for turn in self.open) >= MAX_COMMITS:
-            raise RequestError("overloaded", f"This socket has {MAX_COMMITS:,} commits waiting.")
+            raise RequestError(
+                "overloaded",
+                f"This socket has {MAX_COMMITS:,} commits waiting. Wait for their answers.",
+            )
         self._turn().commit()
 
     def _turn(self) -> Turn:
@@ -166,7 +169,7 @@ class StreamSession(Session[Turn]):
 
 
 def _config_fields(message: dict[str, Any]) -> dict[str, Any]:
-    """They stand flat in the message, or under `session`."""
+    """Return a config's fields, which stand in the message itself or under `session`."""
     fields = {name: value for name, value in message.items() if value is not None}
     nested = fields.pop("session", {})
     if not isinstance(nested, dict):
