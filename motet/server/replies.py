@@ -54,7 +54,7 @@ class AudioReply(Response):
                     if isinstance(event, Audio):
                         request_metrics.count(event)
                     body, is_last = self.translate(event), isinstance(event, Done)
-                    if is_last and self._needs_trailer():
+                    if is_last and output.utterance.paced and _takes_trailers(scope):
                         await self._write(scope, send, body, is_last=False)
                         await self._end_with_reason(scope)
                     elif body or is_last:
@@ -67,14 +67,6 @@ class AudioReply(Response):
                 # After a 200, only a broken connection tells every client of a failure.
                 await connection_of(scope).drop()
             request_metrics.end(output.utterance.finish_reason)
-
-    def _needs_trailer(self) -> bool:
-        """Return whether a stream was cut short by something other than the caller's own limit."""
-        utterance = self.output.utterance
-        reason, options = utterance.finish_reason, utterance.resolved.options
-        if reason == "stop" or not utterance.paced:
-            return False
-        return reason == "guard" or not (options.max_new_tokens or options.frames_per_character)
 
     async def _end_with_reason(self, scope: Scope) -> None:
         if end := connection_of(scope).end_with_trailer:  # it is None once the client has left
@@ -92,3 +84,8 @@ class AudioReply(Response):
             await send({"type": "http.response.body", "body": body[start:end], "more_body": more})
         if reader_is_slow:
             self.output.utterance.clock.excuse_gap(time.monotonic())
+
+
+def _takes_trailers(scope: Scope) -> bool:
+    """Return whether the client has sent `TE: trailers`. Some others would fail on a trailer."""
+    return any(name == b"te" and b"trailers" in value.lower() for name, value in scope["headers"])

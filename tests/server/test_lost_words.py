@@ -27,22 +27,30 @@ async def fail_twice(puppet):
     return await puppet.speak() + await puppet.speak()
 
 
-async def test_a_byte_stream_ends_with_a_trailer_and_its_connection_stays_usable(failing):
+@pytest.mark.parametrize(
+    ("asking", "trailer"), [(b"TE: trailers\r\n", b"x-finish-reason: guard\r\n"), (b"", b"")]
+)
+async def test_a_byte_stream_has_a_trailer_if_asked_and_its_connection_stays_usable(
+    failing, asking, trailer
+):
     body = json.dumps({"input": "Hello.", "response_format": "pcm"}).encode()
     reader, writer = await asyncio.open_connection(*failing.address)
-    writer.write(b"POST /v1/audio/speech HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+    writer.write(b"POST /v1/audio/speech HTTP/1.1\r\n%b" % asking)
+    writer.write(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
     await fail_twice(failing)
     await reader.readuntil(b"\r\n0\r\n")
     writer.write(b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n")
-    assert (await reader.read()).startswith(b"x-finish-reason: guard\r\n\r\nHTTP/1.1 200")
+    assert (await reader.read()).startswith(trailer + b"\r\nHTTP/1.1 200")
     writer.close()
 
 
-async def test_a_client_that_reads_no_trailer_still_gets_the_audio(failing):
-    body = {"input": "Hello.", "response_format": "pcm"}
+@pytest.mark.parametrize("stream", [True, False])
+async def test_asking_for_a_trailer_does_not_change_the_audio(failing, stream):
+    failing.http.headers["te"] = "trailers"
+    body = {"input": "Hello.", "response_format": "pcm", "stream": stream}
     reply = asyncio.create_task(failing.http.post("/v1/audio/speech", json=body))
-    pcm = await fail_twice(failing)
-    assert (await reply).content == pcm
+    first, second = await failing.speak(), await failing.speak()
+    assert (await reply).content == (first + second if stream else second)
 
 
 async def test_a_vendor_s_whole_file_has_the_header(failing):
