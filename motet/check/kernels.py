@@ -12,6 +12,7 @@ from torch import Tensor
 from motet.engine.core import startup
 from motet.engine.core.backends import Backend, choose_backend
 from motet.engine.settings import Settings
+from motet.kernels.reference.replay import Replay
 from motet.kernels.reference.sampler import Sampler, SamplingBatch
 from motet.kernels.rows import MAX_CHUNK, UNENDED, Frames
 from motet.kv_cache.pages import Pages
@@ -77,7 +78,7 @@ def _run(backend: Backend, source: Source) -> tuple[Tensor, Tensor]:
             ids = (sampling.slots * 5 + len(logits)) % min(scores.shape[2], FORCED_IDS)
             return ids[:, None].repeat(1, scores.shape[1])
 
-    backend.kernels = replace(backend.kernels, sampler=ForcedSampler)
+    backend.kernels = replace(backend.kernels, sampler=ForcedSampler, replay=Replay)
     (loaded,) = startup.load(backend, [source], backend.claim_memory())
     prompter = registry.prompter(source)
 

@@ -36,6 +36,11 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         "min": 0,
     },
     "kernels": {"help": "'auto' takes the fast kernels where they can run, else plain torch."},
+    "threads": {
+        "help": "The threads that run the model on a CPU.",
+        "show_default": "the usable cores",
+        "min": 1,
+    },
     "offload": {
         "help": "Keep the text embedding and the clip encoder in the host's memory. "
         "'auto' does so when the GPU's is short."

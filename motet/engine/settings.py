@@ -42,6 +42,8 @@ class Settings:
     """What the API calls `model`. None is its hub name, or the name of its folder."""
     more_models: tuple[str, ...] = ()
     """Further checkpoints, which share the engine with `model`."""
+    threads: int | None = None
+    """The threads that run the model on a CPU. None follows the cores that the process may use."""
 
     @property
     def models(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from motet.kernels.reference.attention import Attention
 from motet.kernels.reference.conv import Conv, DepthwiseConv, ResidualUnit
 from motet.kernels.reference.embedding import Embedding
 from motet.kernels.reference.linear import Linear
+from motet.kernels.reference.replay import Replay
 from motet.kernels.reference.sampler import Sampler
 
 
@@ -24,7 +25,6 @@ class Kernels:
     depthwise_conv: type[DepthwiseConv] = DepthwiseConv
     residual_unit: type[ResidualUnit] = ResidualUnit
     sampler: type[Sampler] = Sampler
+    replay: type[Replay] = Replay
     page_size: int = 8
     """Small, so that the eight or nine rows that open every Qwen prompt fill a shared page."""
-    packs: bool = False
-    """A float32 `PackedLinear` stands in for `linear` wherever it holds the weights exactly."""

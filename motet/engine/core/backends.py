@@ -2,8 +2,10 @@
 
 import logging
 import os
+import platform
 import re
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from subprocess import CalledProcessError
@@ -15,11 +17,9 @@ from motet.engine.core.sizing import GB
 from motet.engine.cores import usable_cores
 from motet.engine.settings import Settings
 from motet.errors import StartupError
-from motet.kernels.cpu.linear_int8 import Int8Linear
-from motet.kernels.cpu.linear_packed import PackedLinear
 from motet.kernels.suite import KernelError, Kernels
 from motet.models import catalog
-from motet.models.placement import Placement
+from motet.models.placement import HOST, Placement
 
 logger = logging.getLogger(__name__)
 
@@ -70,11 +70,13 @@ class Backend:
         """Inside this context, calling a layer only compiles its kernels."""
         return nullcontext()
 
+    def use_threads(self, count: int) -> None:
+        """Let one operation on the host use this many threads."""
+        torch.set_num_threads(count)
 
-class CpuBackend(Backend):
-    """Eager too, with matmuls that read fewer bytes."""
 
-    name = "cpu"
+class TorchCpuBackend(Backend):
+    """The reference kernels on a CPU."""
 
     CONVOLUTIONS_KEPT = 16
     """oneDNN prepares a convolution for each shape of batch, and by default keeps the last 1,024.
@@ -82,14 +84,30 @@ class CpuBackend(Backend):
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         super().__init__(settings, device)
-        if settings.quantize == "int8":
-            self.kernels = Kernels(linear=Int8Linear)
-        else:
-            self.kernels = self.codec_kernels = Kernels(packs=PackedLinear.available())
-        # On other CPUs, and in bfloat16, the matmuls need that cache too.
-        if PackedLinear.available() and self.dtype == self.codec_dtype == torch.float32:
+        # On Arm, and in bfloat16, the matmuls need that cache too.
+        if platform.machine() == "x86_64" and self.dtype == self.codec_dtype == torch.float32:
             for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
                 os.environ.setdefault(cache, str(self.CONVOLUTIONS_KEPT))
+
+
+class CpuBackend(TorchCpuBackend):
+    """The kernels that are compiled for this CPU. Only the clip encoders still run in torch."""
+
+    name = "cpu"
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        from motet.kernels.cpu.compiled import compiled
+
+        super().__init__(replace(settings, dtype="float32"), device)
+        self.kernels = compiled(int8=settings.quantize == "int8")
+        if self.codec_dtype == torch.float32:
+            self.codec_kernels = compiled()
+
+    def use_threads(self, count: int) -> None:
+        from motet.kernels.cpu.jit.program import team
+
+        super().use_threads(count)
+        team().resize(count)
 
 
 class GpuBackend(Backend):
@@ -195,8 +213,8 @@ def choose_backend(settings: Settings) -> Backend:
     for flag, needed in _device_needs(settings).items():
         if needed != device.type:
             raise StartupError(f"{flag} needs --device {needed}.")
-    if device.type == "cpu" and (settings.kernels == "auto" or settings.quantize == "int8"):
-        return CpuBackend(settings, device)
+    if device.type == "cpu":
+        return _cpu_backend(settings)
     if device.type != "cuda":
         return Backend(settings, device)
     try:
@@ -207,6 +225,21 @@ def choose_backend(settings: Settings) -> Backend:
         backend = fall_back(settings, error)
     _refuse_if_too_large(settings, backend)
     return backend
+
+
+def _cpu_backend(settings: Settings) -> Backend:
+    """The compiled kernels compute in float32, so bfloat16 asks for the reference ones."""
+    if settings.quantize != "int8" and (
+        settings.kernels == "torch" or settings.dtype == "bfloat16"
+    ):
+        return TorchCpuBackend(settings, HOST)
+    if find_spec("llvmlite"):
+        return CpuBackend(settings, HOST)
+    remedy = "need the `cpu` extra. In motet's folder, run: pip install '.[cpu]'"
+    if settings.quantize == "int8":
+        raise StartupError(f"The kernels for --quantize int8 {remedy}")
+    logger.warning("Serving with the slower plain torch kernels. The compiled ones %s", remedy)
+    return TorchCpuBackend(settings, HOST)
 
 
 def fall_back(settings: Settings, error: KernelError) -> GpuBackend:

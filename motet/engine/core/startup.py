@@ -129,12 +129,7 @@ def _start(backend: Backend, sources: Sequence[Source], wake: Callable[[], None]
     widest = max(each.model.backbone.config.hidden for each in loaded)
     narrow = device.type == "cpu" and widest <= NARROW
     offloaded = any(each.encoder_device != device for each in loaded)
-    if narrow:
-        torch.set_num_threads(1)
-    elif offloaded:  # A clip that is encoded on the host must leave cores for the streams.
-        torch.set_num_threads(max(1, usable_cores() // 2))
-    elif device.type == "cuda":  # The host only copies, and torch's idle threads would spin.
-        torch.set_num_threads(1)
+    backend.use_threads(settings.threads or _threads(device, narrow, offloaded))
 
     max_rows = max(256, sizes.streams * 3 // 2)
     checkpoints, pools = _allocate(backend, loaded, capabilities, sizes, max_rows, wake)
@@ -166,6 +161,16 @@ def _start(backend: Backend, sources: Sequence[Source], wake: Callable[[], None]
         slowest=factors.index(max(factors)),
     )
     return StartedEngine(batcher, clips, loaded, ready)
+
+
+def _threads(device: torch.device, narrow: bool, offloaded: bool) -> int:
+    """Choose how many threads one operation on the host may use."""
+    if offloaded:  # A clip that is encoded on the host must leave cores for the streams.
+        return max(1, usable_cores() // 2)
+    if narrow or device.type == "cuda":  # For a GPU the host only copies, and idle threads spin.
+        return 1
+    # torch counts physical cores, and obeys OMP_NUM_THREADS, but does not see a container's limit.
+    return min(torch.get_num_threads(), usable_cores())
 
 
 def _allocate(

@@ -1,1 +1,1 @@
-"""The kernels that are tuned for CPUs."""
+"""The kernels for CPUs. LLVM compiles them for the processor at hand, with the tools in `jit`."""

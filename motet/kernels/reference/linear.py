@@ -1,7 +1,8 @@
 """A matmul, with the norm before it and the activation and residual after it."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,12 +21,27 @@ class Hidden(NamedTuple):
 class Linear:
     """`residual + activation(rms(x) @ weight.T + bias)`, each part optional.
 
-    The norm has no weight of its own: fold that into `weight`. For `swiglu`, `weight` is the gate's
-    rows and then the up projection's. `fp32_out` gives the result in float32.
+    The norm has no weight of its own: `build` folds that into `weight`. For `swiglu`, `weight` is
+    the gate's rows and then the up projection's. `fp32_out` gives the result in float32.
     """
 
     following: "Linear | None" = None
     """The one that runs next. A kernel may fetch its weights ahead."""
+
+    @classmethod
+    def build(
+        cls,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Tensor | None,
+        dtype: torch.dtype,
+        **options: Any,
+    ) -> Self:
+        """Build the layer from float32 weights, of which `norm` is that of its RMS norm."""
+        folded = weight if norm is None else weight * norm
+        return cls(
+            folded.to(dtype).contiguous(), None if bias is None else bias.to(dtype), **options
+        )
 
     def __init__(
         self,
@@ -44,7 +60,9 @@ class Linear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`x` is [rows, in], and may be a slice of rows."""
-        y = self.multiply(x if self.rms_eps is None else self.normalise(x))
+        if self.rms_eps is not None:
+            x = F.rms_norm(x, x.shape[1:], eps=self.rms_eps)
+        y = F.linear(x, self.weight, self.bias)
         match self.activation:
             case "silu":
                 y = F.silu(y)
@@ -64,9 +82,3 @@ class Linear:
     def add_to(self, hidden: Hidden, x: Tensor) -> Hidden:
         """Apply the layer to `x`, and add the result to a hidden state."""
         return Hidden(self(x, hidden.values))
-
-    def normalise(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[1:], eps=self.rms_eps)
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)

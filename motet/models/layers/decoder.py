@@ -110,11 +110,17 @@ class Decoder:
         for linear, following in pairwise(chain):
             linear.following = following
         self.norm_weight = weights.take("norm.weight", config.hidden, dtype=placement.dtype)
+        self._replay = placement.kernels.replay()
 
     def __call__(
         self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None = None
     ) -> Hidden:
         """`qkv` is the first layer's projection of `x`, if the caller has it."""
+        return self._replay(self._run_layers, x, rows, cache, qkv)
+
+    def _run_layers(
+        self, x: Tensor, rows: Rows, cache: Sequence[Tensor], qkv: Tensor | None
+    ) -> Hidden:
         hidden = Hidden(x)
         for layer, pages in zip(self.layers, cache, strict=True):
             hidden, qkv = layer(hidden, rows, pages, qkv), None

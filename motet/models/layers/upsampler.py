@@ -66,9 +66,13 @@ class Upsampler:
                 units.append(placement.kernels.residual_unit(inner, outer, delay))
             self.stages.append((up, units))
         self.last = self._conv(last, then=None, fp32_out=True)
+        self._replay = placement.kernels.replay()
 
     def __call__(self, x: Tensor, frames: Frames) -> Tensor:
         """[entries * rate, channels] to [entries, hop] float32."""
+        return self._replay(self._run_layers, x, frames)
+
+    def _run_layers(self, x: Tensor, frames: Frames) -> Tensor:
         signal = self.first(x, frames)
         for up, units in self.stages:
             signal = up(signal.out, frames)

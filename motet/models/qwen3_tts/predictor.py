@@ -47,6 +47,7 @@ class Predictor:
             placement.linear(head, norm=norm, rms_eps=c.eps, fp32_out=True) for head in heads
         ]
         self._passes: dict[int, list[Rows]] = {}
+        self._replay = placement.kernels.replay()
 
     def __call__(self, hidden: Tensor, codes: Tensor, sampling: SamplingBatch) -> None:
         """Given `codes[:, 0]`, fill in the rest of `codes` [batch, codebooks]."""
@@ -56,7 +57,13 @@ class Predictor:
         x = torch.cat(
             [self.project(hidden) if self.project else hidden, self.tables[0][codes[:, 0]]]
         )
-        for group, rows in enumerate(self._rows(batch, hidden.device), start=1):
+        self._replay(self._run_passes, x, cache, codes, sampling)
+
+    def _run_passes(
+        self, x: Tensor, cache: Sequence[Tensor], codes: Tensor, sampling: SamplingBatch
+    ) -> None:
+        batch, config = len(codes), self.decoder.config
+        for group, rows in enumerate(self._rows(batch, self.tables[0].device), start=1):
             if group == 1:
                 out = Hidden(self.decoder(x, rows, cache).values[batch:])
             else:
