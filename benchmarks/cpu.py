@@ -78,7 +78,9 @@ def measure_machine() -> tuple[float, float]:
 def weights_in_a_frame(folder: Path) -> int:
     """The talker's layers and each head are read once, and the predictor's once for each code."""
     shapes = Weights(folder, torch.device("cpu")).shapes
-    passes = json.loads((folder / "config.json").read_text())["talker_config"]["num_code_groups"] - 1
+    passes = (
+        json.loads((folder / "config.json").read_text())["talker_config"]["num_code_groups"] - 1
+    )
     reads = {"talker.model.layers.": 1, "_head.": 1, "code_predictor.model.layers.": passes}
     return sum(
         times * math.prod(shape)
@@ -121,9 +123,9 @@ async def main() -> None:
                 bandwidth, rate, seconds = map(statistics.median, zip(*runs, strict=True))
                 limit = weight_bytes / streams / bandwidth + CODEC_FLOP / rate
                 print(
-                    f"{quantize}, {streams} at once: {seconds / FRAME_SECONDS:.2f} s for each second "
-                    f"of audio, which is {seconds / limit:.2f} times the limit of "
-                    f"{limit / FRAME_SECONDS:.2f} ({bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s)"
+                    f"{quantize}, {streams} at once: RTF {seconds / FRAME_SECONDS:.2f}",
+                    f"limit {limit / FRAME_SECONDS:.2f} ({seconds / limit:.2f} times),",
+                    f"with {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s",
                 )
 
 

@@ -22,10 +22,11 @@ RUN pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--extra-index-u
 
 COPY pyproject.toml README.md LICENSE ./
 COPY motet motet
-RUN pip install --no-cache-dir -c constraints.txt . && rm -r build motet motet.egg-info
+RUN pip install --no-cache-dir -c constraints.txt '.[cpu]' && rm -r build motet motet.egg-info
 
 ENV HF_HOME=/var/lib/motet/models \
     TRITON_CACHE_DIR=/var/lib/motet/kernels \
+    XDG_CACHE_HOME=/var/lib/motet/kernels \
     MOTET_VOICES_DIR=/var/lib/motet/voices \
     MOTET_HOST=0.0.0.0 \
     MOTET_PORT=8000

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from motet import cli
 from motet.check import kernels, speaking
 from motet.engine.settings import Settings
-from motet.kernels.cpu.linear_packed import PackedLinear
+from motet.kernels.cpu.formats import FloatFormat
 from motet.models import catalog, registry
 from tests.goldens import CHECKPOINTS
 
@@ -22,12 +22,10 @@ def test_right_kernels_are_close_to_the_reference(name):
     assert all(distance.passed for distance in kernels.compare(CPU, BY_NAME[name].source))
 
 
-@pytest.mark.skipif(not PackedLinear.available(), reason="this CPU has no fast kernel")
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
 def test_a_wrong_kernel_is_caught(monkeypatch, factor):
-    right = PackedLinear.multiply
-    monkeypatch.setattr(PackedLinear, "holds", lambda _: True)
-    monkeypatch.setattr(PackedLinear, "multiply", lambda self, x: right(self, x) * factor)
+    right = FloatFormat.pack
+    monkeypatch.setattr(FloatFormat, "pack", lambda self, w, cpu: right(self, w * factor, cpu))
     logits, waveform = kernels.compare(CPU, BY_NAME["custom-0b6"].source)
     assert not logits.passed
     assert not waveform.passed

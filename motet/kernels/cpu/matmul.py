@@ -109,7 +109,7 @@ def _matmul(a: _Matmul, task: Value, format: Format) -> None:
 
 
 def _finish(a: _Matmul, results: Pointer, row: Value, panel: Value, panels: Value) -> None:
-    """Apply the activation, the residual and the snake to some panels of one row, and store them."""
+    """Apply the activation, the residual and the snake to some panels of a row, and store them."""
     is_gated = a.activation.equals(ACTIVATIONS.index("swiglu"))
     width = target().width
     with when(is_gated):  # A panel's first half is the gate, and its second the up projection.

@@ -6,14 +6,13 @@ from motet.kernels.cpu.jit import target
 from motet.kernels.cpu.jit.program import team
 
 HOST = target.host()
-SSE2 = frozenset({"64bit", "cmov", "sse", "sse2"})
-AVX2 = SSE2 | {"avx", "avx2", "fma", "f16c"}
+AVX2 = frozenset({"avx2", "fma", "f16c"})
 # This machine can run each of these. `wide` has the layouts of AVX-512, and `sse2` those of Arm.
-TARGETS = {"host": HOST}
+TARGETS = {} if HOST.features == AVX2 else {"host": HOST}
 if HOST.features >= AVX2:
-    TARGETS["avx2"] = replace(HOST, cpu="x86-64", features=AVX2, width=16)
-    TARGETS["wide"] = replace(HOST, cpu="x86-64", features=AVX2, width=32)
-    TARGETS["sse2"] = replace(HOST, cpu="x86-64", features=SSE2, width=16)
+    TARGETS["avx2"] = replace(HOST, features=AVX2, width=16)
+    TARGETS["wide"] = replace(HOST, features=AVX2, width=32)
+    TARGETS["sse2"] = replace(HOST, features=frozenset(), width=16)
 
 
 @pytest.fixture(params=TARGETS)

@@ -76,7 +76,7 @@ class Kernel:
 
 
 def address_of(kernel: Kernel, target: Target) -> int:
-    """Give the address of a kernel's machine code, which is compiled or loaded at the first call."""
+    """Give the address of a kernel's machine code. The first call compiles or loads it."""
     with _LLVM:  # LLVM's context may be used by only one thread at a time.
         return _load(kernel, target)[1]
 
@@ -93,7 +93,7 @@ def _load(kernel: Kernel, target: Target) -> tuple[binding.ExecutionEngine, int]
 
 def _object_code(source: str, target: Target) -> bytes:
     """Read the cached code, or compile it. gzip's checksum reveals a file that is damaged."""
-    identity = source, target.cpu, sorted(target.features), llvmlite.__version__
+    identity = source, sorted(target.features), llvmlite.__version__
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.o.gz"
     with suppress(OSError, EOFError, zlib.error):
         if code := gzip.decompress(path.read_bytes()):
@@ -113,12 +113,12 @@ def cache_folder() -> Path:
 def machine(target: Target) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = [f"+{name}" for name in sorted(target.features)]
-    if target.is_x86:
-        # A virtual machine may hide instruction sets that its processor's name implies.
-        features = ["-sse3", "-prefer-256-bit", *features]
+    # A virtual machine may hide instruction sets that its processor's name implies, so LLVM is
+    # given only the architecture and the list of features.
+    cpu = "x86-64" if target.is_x86 else "generic"
+    features = ",".join(f"+{name}" for name in sorted(target.features))
     return binding.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, ",".join(features), opt=2, jit=True
+        cpu, features, opt=2, jit=True
     )
 
 

@@ -3,15 +3,29 @@
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 from llvmlite import binding
+
+FEATURES = {
+    "avx2": "avx2",
+    "fma3": "fma",
+    "f16c": "f16c",
+    "avx_vnni": "avxvnni",
+    "avx512_bw": "avx512bw",
+    "avx512_dq": "avx512dq",
+    "avx512_vl": "avx512vl",
+    "avx512_vnni": "avx512vnni",
+    "dot": "dotprod",
+    "atomics": "lse",
+}
+"""The instruction sets that the kernels gain from, with torch's name and LLVM's name for each."""
 
 
 @dataclass(frozen=True)
 class Target:
     triple: str
-    cpu: str
     features: frozenset[str]
-    """LLVM's names of the instruction sets that may be used, such as `avx2` or `dotprod`."""
+    """LLVM's names of the instruction sets that may be used beyond the architecture's basic one."""
     width: int = 16
     """The floats in a kernel's vector. LLVM spreads them over two registers, or four on Arm."""
 
@@ -32,6 +46,6 @@ class Target:
 @cache
 def host() -> Target:
     """Describe the processor that this process runs on."""
-    features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
-    width = 32 if "avx512bw" in features else 16
-    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features, width)
+    has = torch.cpu.get_capabilities()
+    features = frozenset(feature for name, feature in FEATURES.items() if has.get(name))
+    return Target(binding.get_process_triple(), features, 32 if "avx512bw" in features else 16)

@@ -2,7 +2,7 @@
 
 A program is a list of launches, and a launch is a number of tasks. The calling thread and its
 helpers each take the next free task, and go on to the next launch when all tasks are done. No
-thread waits for another to arrive, so a helper that is asleep, or whose core is busy, delays nobody.
+thread waits for another to arrive. A helper that is asleep, or whose core is busy, delays nobody.
 
 The step and the codec may each run a program at the same time. A helper then sleeps in place of
 the second caller, so that no more threads are running than the team has cores.
@@ -101,11 +101,13 @@ def _work(program: Value, may_go_on: Callable[[Pointer], Value]) -> None:
     with repeat_while(lambda: working.value & (array_at(at.value, I64)[LENGTH] > 0)):
         launch = array_at(at.value, I64)
         tasks = launch[TASKS]
-        with _spin_while(lambda: working.value & (_read(launch + DONE) < tasks)):
-            with repeat_while(lambda: working.value & (_read(launch + TAKEN) < tasks)):
-                working.value = may_go_on(launch)
-                with when(working.value):
-                    _do_next_task(launch, tasks)
+        with (
+            _spin_while(lambda: working.value & (_read(launch + DONE) < tasks)),
+            repeat_while(lambda: working.value & (_read(launch + TAKEN) < tasks)),
+        ):
+            working.value = may_go_on(launch)
+            with when(working.value):
+                _do_next_task(launch, tasks)
         at.value += launch[LENGTH] * 8
 
 
@@ -124,11 +126,11 @@ def _lead(team: _Team, program: Value) -> None:
 
     def wake_helpers(launch: Pointer) -> Value:
         running = _read(team.state + RUNNING)
-        with when((running < team.state[SIZE]) & (launch[TASKS] > 1)):
-            with when(_replace(team.state + RUNNING, running, running + 1)):
-                byte = local_array(I8)
-                byte[0] = 0
-                call("write", I64, team.wake_with.to(I32), byte, constant(1))
+        has_room = (running < team.state[SIZE]) & (launch[TASKS] > 1)
+        with when(has_room), when(_replace(team.state + RUNNING, running, running + 1)):
+            byte = local_array(I8)
+            byte[0] = 0
+            call("write", I64, team.wake_with.to(I32), byte, constant(1))
         return constant(1) > 0
 
     _update(team.state + RUNNING, "add", 1)

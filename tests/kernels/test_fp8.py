@@ -1,24 +1,10 @@
 import pytest
 import torch
 
-from motet.kernels.cpu.linear_int8 import Int8Linear
-from motet.kernels.cpu.linear_packed import PackedLinear
 from motet.kernels.reference.linear import Linear
 from tests.kernels.batches import CUDA, error, normal
 
 OPTIONS = {"rms_eps": 1e-6, "activation": "swiglu"}
-
-
-@pytest.mark.parametrize("x86", [False, True][: 1 + PackedLinear.available()])
-def test_int8_loses_only_the_weights_rounding_even_beside_outliers(x86, monkeypatch):
-    monkeypatch.setattr(PackedLinear, "available", lambda: x86)
-    weight, bias, x = torch.randn(68, 300) / 17, torch.randn(68), torch.randn(5, 300)
-    weight[0], x[4] = 0, 0
-    x[1, 7], x[2] = 300, x[2] * 1e4
-    int8 = Int8Linear(weight, bias)
-    for found, expected in zip(int8(x), Linear(weight, bias)(x), strict=True):
-        assert error(found, expected) < 0.01
-    torch.testing.assert_close(int8(x[:1]), int8(x)[:1])
 
 
 @pytest.mark.skipif(not CUDA or torch.cuda.get_device_capability() < (8, 9), reason="needs fp8")
