@@ -13,6 +13,7 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from motet import AsyncSynthesizer
@@ -69,7 +70,7 @@ def best_seconds(kernel: Kernel, tasks: int, values: torch.Tensor, count: int) -
 
 def measure_machine() -> tuple[float, float]:
     """Give the bytes read and the floating-point operations done in a second, at their best."""
-    values, tasks, turns = torch.zeros(1 << 28), 256, 100_000
+    values, tasks, turns = torch.from_numpy(np.ones(1 << 28, np.float32)), 256, 100_000
     bandwidth = values.nbytes / best_seconds(read_memory, tasks, values, len(values) // tasks)
     flop = 2 * tasks * turns * CHAINS * host().width
     return bandwidth, flop / best_seconds(only_multiply, tasks, values, turns)

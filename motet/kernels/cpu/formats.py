@@ -6,7 +6,6 @@ in turn, so that the inner loop reads memory from front to back:
     weight [columns, depth]  ->  [panels, depth, width]
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +38,8 @@ BLOCK = 128
 """In int8, this many inputs share a scale, in the weights and in the activations."""
 BLOCK_WORDS = BLOCK // 2 + 1
 """The 32-bit words in a block of quantised activations: 16 bits for each, and then the scale."""
+UNROLL = 4
+"""The inputs, or pairs of inputs in int8, that one turn of an inner loop takes."""
 LARGEST_ACTIVATION = 127 * 257
 """The largest 16-bit integer that is also two signed bytes, `256 * high + low`."""
 
@@ -69,8 +70,8 @@ class Tile:
 
 class Format(ABC):
     @abstractmethod
-    def pack(self, panels: Tensor, target: Target) -> tuple[Tensor, float]:
-        """Turn [panels, width, depth] into [panels, bytes], and give a factor for the results."""
+    def pack(self, panels: Tensor, target: Target) -> Tensor:
+        """Turn [panels, width, depth] into [panels, bytes]."""
 
     @abstractmethod
     def multiply(self, tile: Tile) -> list[list[Variable]]:
@@ -84,10 +85,10 @@ class FloatFormat(Format):
     dtype: torch.dtype
     element: Type
 
-    def pack(self, panels: Tensor, target: Target) -> tuple[Tensor, float]:
-        scale = _scale_for_float16(panels) if self.dtype == torch.float16 else 1.0
-        stored = (panels / scale).to(self.dtype).mT.contiguous()
-        return stored.view(len(panels), -1).view(torch.uint8), scale
+    def pack(self, panels: Tensor, target: Target) -> Tensor:
+        """A panel is [depth, width] weights, and then a scale for each of its columns."""
+        scales = _scales_for_float16(panels)
+        return _as_bytes((panels / scales).to(self.dtype).mT, scales, start=1)
 
     def multiply(self, tile: Tile) -> list[list[Variable]]:
         width, sums = target().width, tile.variables(zeros())
@@ -109,21 +110,26 @@ class FloatFormat(Format):
                     add_input(tap, index + offset)
             for index in span(tile.depth, start=unrolled):
                 add_input(tap, index)
+        for row_sums in sums:
+            for panel, total in zip(tile.panels, row_sums, strict=True):
+                total.value *= (panel + tile.taps * tile.depth * size).view(F32)[Part(0, width)]
         return sums
 
 
-UNROLL = 4
+def _as_bytes(*parts: Tensor, start: int) -> Tensor:
+    """Flatten each part from axis `start` on, and join their bytes."""
+    return torch.cat([part.flatten(start).contiguous().view(torch.uint8) for part in parts], -1)
 
 
-def _scale_for_float16(weight: Tensor) -> float:
-    """Give the power of two that moves the largest weight to the top of float16's range."""
-    low, high = weight.aminmax()
-    return 2.0 ** (math.frexp(max(-float(low), float(high)))[1] - 15)
+def _scales_for_float16(weight: Tensor) -> Tensor:
+    """Give the powers of two that move each row's largest weight to the top of float16's range."""
+    exponents = weight.abs().amax(-1, keepdim=True).frexp().exponent
+    return ((exponents + 112).clamp_(1, 254) << 23).view(torch.float32)  # 2 ** (exponent - 15)
 
 
 def fits_float16(weight: Tensor) -> bool:
     """Whether float16 loses less than float32's own rounding does, as with bfloat16 weights."""
-    scaled = weight / _scale_for_float16(weight)
+    scaled = weight / _scales_for_float16(weight)
     return bool(scaled.half().float().sub_(scaled).norm() <= 2**-24 * scaled.norm())
 
 
@@ -135,14 +141,13 @@ class Int8Format(Format):
     is split into a high byte and a low one.
     """
 
-    def pack(self, panels: Tensor, target: Target) -> tuple[Tensor, float]:
+    def pack(self, panels: Tensor, target: Target) -> Tensor:
         """Each block of a panel is [BLOCK / group, width, group] bytes, and then its scales."""
         blocks = F.pad(panels, (0, -panels.shape[2] % BLOCK)).unflatten(2, (-1, BLOCK))
         scales = blocks.abs().amax(3, keepdim=True).clamp_(min=1e-20).div_(127)
         integers = (blocks / scales).round_().to(torch.int8).unflatten(3, (-1, _group(target)))
         parts = integers.permute(0, 2, 3, 1, 4), scales.permute(0, 2, 1, 3)
-        flat = [part.flatten(2).contiguous().view(torch.uint8) for part in parts]
-        return torch.cat(flat, dim=2).flatten(1), 1.0
+        return _as_bytes(*parts, start=2).flatten(1)
 
     def multiply(self, tile: Tile) -> list[list[Variable]]:
         width, group = target().width, _group(target())

@@ -5,6 +5,8 @@ stream's audio does not depend on its neighbours.
 """
 
 import math
+import mmap
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from motet.kernels.cpu.formats import FLOAT16, FLOAT32, INT8, Format, Tile, fits_float16
 from motet.kernels.cpu.jit import target as targets
-from motet.kernels.cpu.jit.compiler import Bytes, Float, Floats, Int, Kernel
+from motet.kernels.cpu.jit.compiler import Bytes, Floats, Int, Kernel
 from motet.kernels.cpu.jit.functions import gelu, minimum, multiply_add, silu, sin_squared
 from motet.kernels.cpu.jit.language import (
     F32,
@@ -39,6 +41,8 @@ TASK_ROWS = 96
 """The most rows in a task. They stay in the cache while the panels pass by."""
 PREFETCH_BYTES = 1024
 """How far ahead the weights are fetched when they are used only once."""
+PIECE_WEIGHTS = 1 << 18
+"""A matrix is packed in pieces of this size, whose temporary copies stay in the cache."""
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "swiglu")
 
 
@@ -55,7 +59,6 @@ class _Matmul:
     weight: Bytes
     panels: Int
     panel_bytes: Int
-    scale: Float
     bias: Floats
     activation: Int
     residual: Floats
@@ -98,11 +101,11 @@ def _matmul(a: _Matmul, task: Value, format: Format) -> None:
                     inputs = [a.x + offsets[top + i] for i in range(count)]
                     panels = [a.weight + number * a.panel_bytes for number in numbers]
                     tile = Tile(inputs, panels, a.depth, a.taps, a.tap_stride, ahead, pace)
-                    for row, sums in enumerate(format.multiply(tile)):
+                    for line, sums in enumerate(format.multiply(tile)):
                         for i, (number, total) in enumerate(zip(numbers, sums, strict=True)):
                             bias = a.bias[Part(number * width, width)]
-                            at = Part((row * panel_count + i) * width, width)
-                            results[at] = multiply_add(total.value, a.scale, bias)
+                            at = Part((line * panel_count + i) * width, width)
+                            results[at] = total.value + bias
             done = minimum(together, last_panel + 1 - panel)
             for row in span(height):
                 _finish(a, results + row * together * width, first_row + top + row, panel, done)
@@ -160,7 +163,16 @@ _KERNELS = {FLOAT32: matmul_float32, FLOAT16: matmul_float16, INT8: matmul_int8}
 
 def exact_format(weight: Tensor) -> Format:
     """Choose the smallest format that keeps these weights' values."""
-    return FLOAT16 if targets.host().reads_float16 and fits_float16(weight) else FLOAT32
+    pieces = weight.split(math.ceil(PIECE_WEIGHTS / weight.shape[1]))
+    return FLOAT16 if targets.host().reads_float16 and all(map(fits_float16, pieces)) else FLOAT32
+
+
+def _in_huge_pages(rows: int, row_bytes: int) -> Tensor:
+    """Make an array of bytes. Huge pages spare a step thousands of address translations."""
+    memory = mmap.mmap(-1, rows * row_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(rows, row_bytes)
 
 
 class Matrix:
@@ -176,22 +188,27 @@ class Matrix:
     ) -> None:
         target, halves = targets.host(), 2 if activation == "swiglu" else 1
         self.format, self.columns = format, len(weight) // halves
+        each = target.width // halves  # the columns that one panel gives
         self._work = weight.shape[1] * target.width  # of one row and one panel
 
         def into_panels(matrix: Tensor) -> Tensor:
-            each = target.width // halves
-            parts = F.pad(matrix.unflatten(0, (halves, -1)), (0, 0, 0, -self.columns % each))
-            return parts.unflatten(1, (-1, each)).transpose(0, 1).flatten(1, 2)
+            """Turn [halves, columns, depth] into [panels, width, depth]."""
+            parts = F.pad(matrix, (0, 0, 0, -matrix.shape[1] % each))
+            return torch.unflatten(parts, 1, (-1, each)).transpose(0, 1).flatten(1, 2)
 
-        packed, scale = format.pack(into_panels(weight), target)
+        self._panels = math.ceil(self.columns / each)
+        step = math.ceil(PIECE_WEIGHTS / self._work)
+        for index, piece in enumerate(weight.unflatten(0, (halves, -1)).split(step * each, dim=1)):
+            panels = format.pack(into_panels(piece), target)
+            if index == 0:
+                packed = _in_huge_pages(self._panels, panels.shape[1])
+            packed[index * step : (index + 1) * step] = panels
         bias = torch.zeros(len(weight)) if bias is None else bias
-        self._panels = len(packed)
         self._arguments: dict[str, Tensor | float] = {
             "weight": packed,
             "panels": len(packed),
             "panel_bytes": packed.shape[1],
-            "scale": scale,
-            "bias": into_panels(bias[:, None]).flatten(),
+            "bias": into_panels(bias.reshape(halves, -1, 1)).flatten(),
             "activation": ACTIVATIONS.index(activation),
             "columns": self.columns,
             "depth": weight.shape[1] // taps,

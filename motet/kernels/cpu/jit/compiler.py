@@ -98,7 +98,7 @@ def _object_code(source: str, target: Target) -> bytes:
     with suppress(OSError, EOFError, zlib.error):
         if code := gzip.decompress(path.read_bytes()):
             return code
-    code = machine(target).emit_object(optimize(source, target))
+    code = bytes(machine(target).emit_object(optimize(source, target)))
     with suppress(OSError):  # Without a cache, each start takes a few seconds more.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(code))
