@@ -27,6 +27,7 @@ from motet.kernels.cpu.jit.language import (
     Value,
     Variable,
     call,
+    settled,
     span,
     target,
     where,
@@ -100,7 +101,7 @@ class FloatFormat(Format):
             for row, row_sums in zip(tile.rows, sums, strict=True):
                 x = (row + tap * tile.tap_stride)[index]
                 for weight, total in zip(weights, row_sums, strict=True):
-                    total.value = multiply_add(weight, x, total.value)
+                    total.value = settled(multiply_add(weight, x, total.value))
 
         unrolled = tile.depth - tile.depth % UNROLL
         for tap in span(tile.taps):
@@ -165,7 +166,7 @@ class Int8Format(Format):
                         words = row.view(I32) + index // group + offset // group
                         for weight, total in zip(weights, row_sums, strict=True):
                             add = _add_pairs if group == 2 else _add_quads
-                            total.value = add(total.value, weight, words)
+                            total.value = settled(add(total.value, weight, words))
             for row, row_sums, row_totals in zip(rows, sums, totals, strict=True):
                 for panel, exact, total in zip(tile.panels, row_sums, row_totals, strict=True):
                     whole = exact.value
@@ -189,7 +190,7 @@ def _add_pairs(sums: Value, weights: Value, words: Pointer) -> Value:
 
     def products(weights: Value) -> Value:
         name = {16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}
-        if weights.lanes > (32 if "avx512bw" in target().features else 16):
+        if weights.lanes > 2 * target().register_lanes:
             first, second = weights.halves()
             return products(first).then(products(second))
         pairs = pair.spread(weights.lanes // 2)

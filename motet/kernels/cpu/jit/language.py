@@ -178,6 +178,21 @@ def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
     return Value(builder().call(module.globals[name], values))
 
 
+def settled(value: Value) -> Value:
+    """Give a vector of 32-bit numbers unchanged, but make LLVM finish it here, in registers.
+
+    In an unrolled loop, LLVM would otherwise begin later steps early and run out of registers.
+    """
+    if value.lanes > target().register_lanes:
+        first, second = value.halves()
+        return settled(first).then(settled(second))
+    if not (target().is_x86 or target().is_arm):
+        return value
+    constraints = ("=v" if target().is_x86 else "=w") + ",0,~{memory}"
+    signature = ir.FunctionType(value.ir.type, [value.ir.type])
+    return Value(builder().asm(signature, "", constraints, [value.ir], side_effect=True))
+
+
 def suffix(value: Value) -> str:
     """Name a value's type as the names of intrinsics do, such as `v16f32`."""
     return f"v{value.lanes}" * bool(value.lanes) + str(value.element.intrinsic_name)

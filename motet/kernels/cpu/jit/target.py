@@ -38,6 +38,11 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def register_lanes(self) -> int:
+        """The floats in one of the processor's own vector registers."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
     def reads_float16(self) -> bool:
         """Whether one instruction turns float16 into float32."""
         return self.is_arm or "f16c" in self.features
