@@ -34,8 +34,8 @@ from motet.models.prompt import Capabilities
 from motet.models.source import Source, have_same_codec, names_of
 
 NARROW = 512
-"""On a CPU, a model up to this width gains nothing from threads within an operation. The step
-and the codec then have a core each."""
+"""With torch's kernels on a CPU, a model up to this width gains nothing from threads within an
+operation. The step and the codec then have a core each."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _start(backend: Backend, sources: Sequence[Source], wake: Callable[[], None]
     sizes = sizing.divide(settings, left, _needs(backend, loaded), backend.most_streams, page_size)
 
     widest = max(each.model.backbone.config.hidden for each in loaded)
-    narrow = device.type == "cpu" and widest <= NARROW
+    narrow = (device.type, backend.name) == ("cpu", "torch") and widest <= NARROW
     offloaded = any(each.encoder_device != device for each in loaded)
     backend.use_threads(settings.threads or _threads(device, narrow, offloaded))
 
