@@ -27,7 +27,7 @@ from motet.models.checkpoint import Weights
 
 FRAME_SECONDS = 0.08
 CODEC_FLOP = 62e9 * FRAME_SECONDS
-TEXT = "The quick brown fox jumps over the lazy dog."
+TEXT = "The teacher found an old photograph, near the river, last night."
 CHAINS = 6
 """Independent sums, which are enough to keep a core's multipliers busy."""
 
