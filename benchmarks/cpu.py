@@ -117,6 +117,7 @@ async def main() -> None:
         settings = {"device": "cpu", "quantize": quantize, "threads": options.threads}
         async with AsyncSynthesizer(str(options.folder), **settings) as tts:
             for streams in options.streams:
+                await seconds_for_a_frame(tts, streams, frames=4)  # to warm up
                 runs = [
                     (*measure_machine(), await seconds_for_a_frame(tts, streams, options.frames))
                     for _ in range(options.runs)

@@ -123,7 +123,11 @@ class DeviceCosts:
         """Give the seconds of audio that last while a frame waits its turn, is made and decoded."""
         seconds = 0.0
         for checkpoint, count in self._streams.items():
-            seconds += self.of[checkpoint].step(count) + self.of[checkpoint].codec(count)
+            costs = self.of[checkpoint]
+            seconds += costs.step(count) + costs.codec(count)
+            if count > 1:  # `codec_share` limits a call while someone has only a frame in hand.
+                longest = policy.codec_share * self.frame_seconds[checkpoint]
+                seconds += min(costs.codec.each * policy.neighbour_frames, longest)
         return min(policy.prebuffer_rounds * seconds, policy.max_prebuffer_seconds)
 
     def is_too_slow(self, checkpoint: int) -> bool:

@@ -55,6 +55,8 @@ class Policy:
     made."""
     prebuffer_rounds: float = 3.0
     """Playback should start with enough audio for this many rounds of a step and a codec call."""
+    neighbour_frames: int = 16
+    """A call may also hold a neighbour's chunk of this many frames. On a CPU that takes long."""
     max_prebuffer_seconds: float = 0.8
 
     # How much of the device clips get
