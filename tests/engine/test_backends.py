@@ -121,6 +121,39 @@ def test_a_published_model_that_cannot_fit_is_refused_by_its_name_alone(gpu):
         choose_backend(Settings(model="moss"))
 
 
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({}, "cpu"),
+        ({"quantize": "int8", "dtype": "bfloat16"}, "cpu"),
+        ({"kernels": "torch"}, "torch"),
+        ({"dtype": "bfloat16"}, "torch"),
+    ],
+)
+def test_a_cpu_gets_the_compiled_kernels_unless_a_setting_needs_torch(no_gpu, settings, name):
+    assert choose_backend(Settings(**settings)).name == name
+
+
+def test_a_cpu_without_the_extra_names_it(no_gpu, monkeypatch, caplog):
+    monkeypatch.setattr(backends, "find_spec", lambda _: None)
+    assert choose_backend(Settings()).name == "torch"
+    assert "pip install '.[cpu]'" in caplog.text
+    with pytest.raises(StartupError, match=r"int8 need the `cpu` extra"):
+        choose_backend(Settings(quantize="int8"))
+
+
+@pytest.mark.parametrize(("threads", "cores", "expected"), [(None, 3, 3), (None, 64, 8), (5, 3, 5)])
+@torch.inference_mode()
+def test_threads_follow_the_usable_cores_unless_they_are_set(monkeypatch, threads, cores, expected):
+    used = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(startup, "usable_cores", lambda: cores)
+    monkeypatch.setattr(backends.CpuBackend, "use_threads", lambda _, count: used.append(count))
+    settings = Settings(device="cpu", threads=threads, max_streams=1)
+    startup.start_engine(settings, [registry.find("demo", None)], lambda: None)
+    assert used == [expected]
+
+
 def test_auto_stays_on_the_cpu_of_a_mac(no_gpu, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert choose_backend(Settings()).device.type == "cpu"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from motet.engine import messages as m
-from motet.engine.core.costs import Costs, LinearCost
+from motet.engine.core.costs import Costs, DeviceCosts, LinearCost
 from motet.engine.core.policy import Policy
 from tests.engine.simulation import GPU, SLOW, World, job
 
@@ -168,6 +168,17 @@ def test_live_text_waits_for_its_words_and_what_exists_is_heard_meanwhile():
     world.batcher.handle(m.Feed(id, (6, 0), final=True))
     world.finish(within=1)
     assert world.frames[id] == 20
+
+
+@pytest.mark.parametrize(
+    ("frame_cost", "streams", "expected"),
+    [(0.002, 1, 0.015), (0.002, 2, 0.081), (0.00001, 2, 0.00954)],
+    ids=["alone on a CPU", "beside a neighbour on a CPU", "beside a neighbour on a GPU"],
+)
+def test_the_first_audio_lasts_through_a_neighbours_chunk(frame_cost, streams, expected):
+    costs = DeviceCosts([Costs(LinearCost(0.003, 0), LinearCost(0, frame_cost))], [0.08])
+    costs.count_streams(0, streams)
+    assert costs.prebuffer(Policy()) == pytest.approx(expected)
 
 
 def test_a_codec_that_waits_its_turn_on_the_device_is_not_taken_for_a_slow_one():

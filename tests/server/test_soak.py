@@ -195,9 +195,10 @@ def test_a_short_soak_leaves_nothing_behind():
 @pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the limit is for x86 CPUs"
 )
-def test_the_engine_does_not_grow_with_each_new_shape_of_batch():
-    """If oneDNN kept a convolution for each shape, this load would add about 130 MiB."""
-    with start_server("demo", env={"MOTET_DEVICE": "cpu"}) as server:
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_the_engine_does_not_grow_with_each_new_shape_of_batch(kernels):
+    """If oneDNN kept a convolution for each shape, this load would add about 130 MiB to torch's."""
+    with start_server("demo", env={"MOTET_DEVICE": "cpu", "MOTET_KERNELS": kernels}) as server:
 
         def speak(seed):
             rng = random.Random(seed)

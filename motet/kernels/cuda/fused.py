@@ -32,7 +32,9 @@ def fused(
     if attention == "auto":
         return kernels
     if not find_spec("flash_attn"):
-        raise StartupError("--attention flash needs flash-attn: pip install 'motet[flash]'.")
+        raise StartupError(
+            "--attention flash needs flash-attn. In motet's folder, run: pip install '.[flash]'"
+        )
     from motet.kernels.cuda.attention_flash import PAGE_SIZE, FlashAttention
 
     return replace(kernels, attention=FlashAttention, page_size=PAGE_SIZE)
