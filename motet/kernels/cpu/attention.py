@@ -27,7 +27,7 @@ from motet.kernels.reference.attention import Attention
 from motet.kernels.rows import Rows
 
 TYPICAL_KEYS = 64
-"""The context that the size of a task is chosen for. The real one is known only to the kernel."""
+"""Tasks are sized as if each query saw this many keys. Only the kernel knows the real number."""
 
 
 class _Attention:
@@ -67,6 +67,7 @@ def _items(a: _Attention, task: Value) -> Iterator[tuple[Value, Value, Value, Va
 
 
 def _key_offset(a: _Attention, slot: Value, position: Value, kv_head: Value) -> Value:
+    """Find a key in the cache. Without a page table, each slot has one page, used as a ring."""
     page = Variable(slot)
     with when(a.table.is_given):
         page.value = a.table[slot * a.table_stride + position // a.page_size]
@@ -96,6 +97,7 @@ def _rotate(a: _Attention, x: Floats, gain: Floats, position: Value, out: Floats
 
 @Kernel
 def write_cache(a: _Attention, task: Value) -> None:
+    """Rotate the queries into `queries`, and store the rotated keys and the values in the cache."""
     group = a.heads // a.kv_heads
     for row, kv_head, slot, position in _items(a, task):
         qkv, at = a.qkv + row * a.qkv_stride, _key_offset(a, slot, position, kv_head)
@@ -110,7 +112,7 @@ def write_cache(a: _Attention, task: Value) -> None:
 
 @Kernel
 def attend(a: _Attention, task: Value) -> None:
-    """The softmax is taken as the keys go by, a vector of scores at a time."""
+    """Attend to the cache with an online softmax, one vector of scores at a time."""
     width, group = target().width, a.heads // a.kv_heads
     offsets, scores, every = local_array(I64, width), local_array(F32, width), Part(0, width)
     scale = 1.0 / sqrt(a.head_dim.to(F32))

@@ -10,7 +10,7 @@ from motet.kernels.suite import Kernels
 
 
 def compiled(int8: bool = False) -> Kernels:
-    """All of them take and give float32."""
+    """Give the CPU kernels. They take and give float32, even when `int8` rounds the weights."""
     return Kernels(
         linear=Int8Linear if int8 else CompiledLinear,
         embedding=CompiledEmbedding,

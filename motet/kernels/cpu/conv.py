@@ -1,5 +1,7 @@
-"""The streaming convolutions for CPUs. Each frame is put after the steps that precede it, and
-the taps are then read from that one array:
+"""The streaming convolutions for CPUs.
+
+A frame is `rate` time steps, and its taps also read the `tail` steps before it. So each frame is
+first copied behind its own tail, and all taps are then read from that one array:
 
     joined  | tail | frame 0 | tail | frame 1 | ...
 """
@@ -49,6 +51,7 @@ def _in_history(a: _Join, entry: Value, step: Value) -> Pointer:
 
 @Kernel
 def join(a: _Join, task: Value) -> None:
+    """Fill `joined`. Each step comes from the chunk or the history, or is zero padding."""
     for index in span(minimum((task + 1) * a.task_steps, a.steps), start=task * a.task_steps):
         entry, within = index // (a.tail + a.rate), index % (a.tail + a.rate) - a.tail
         step, out = a.positions[entry] * a.rate + within, a.joined + index * a.channels
@@ -68,7 +71,8 @@ def keep_history(a: _Join, entry: Value) -> None:
     """The last frame of each chunk leaves its last `tail` steps for the next call."""
     with when(a.after[entry].equals(0)):
         for index in span(a.tail):
-            step = (a.positions[entry] + 1) * a.rate + index  # This is one whole `tail` too late.
+            # This is the real step plus `tail`: the same place in the ring, but never negative.
+            step = (a.positions[entry] + 1) * a.rate + index
             source = a.joined + (entry * (a.tail + a.rate) + a.rate + index) * a.channels
             _copy(source, _in_history(a, entry, step), a.channels)
 

@@ -21,7 +21,10 @@ class _Embed:
 
 @Kernel
 def embed(a: _Embed, row: Value) -> None:
-    """An id beyond the table gives NaN, which fails only its own stream."""
+    """Sum the embeddings of one row's ids. A negative id adds nothing.
+
+    An id beyond the end of the joined tables gives NaN, which fails only its own stream.
+    """
     out = a.out + row * a.width
     for part in vectors(a.width):
         out[part] = 0.0

@@ -4,6 +4,8 @@ A matrix is cut into panels. A panel holds one vector's worth of output columns,
 in turn, so that the inner loop reads memory from front to back:
 
     weight [columns, depth]  ->  [panels, depth, width]
+
+`depth` is the number of inputs, and `width` is the number of floats in a vector.
 """
 
 from abc import ABC, abstractmethod
@@ -42,7 +44,7 @@ BLOCK_WORDS = BLOCK // 2 + 1
 UNROLL = 4
 """The inputs, or pairs of inputs in int8, that one turn of an inner loop takes."""
 LARGEST_ACTIVATION = 127 * 257
-"""The largest 16-bit integer that is also two signed bytes, `256 * high + low`."""
+"""The largest integer that can be written as `256 * high + low` with two signed bytes."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ def _group(target: Target) -> int:
 
 
 def _add_pairs(sums: Value, weights: Value, words: Pointer) -> Value:
-    """Where the processor has VNNI, LLVM merges this multiplication and addition."""
+    """Add two inputs' products to each column's sum. With VNNI, LLVM uses one instruction."""
     pair = words[0].to(I32)
 
     def products(weights: Value) -> Value:
@@ -202,7 +204,10 @@ def _add_pairs(sums: Value, weights: Value, words: Pointer) -> Value:
 
 
 def _add_quads(sums: Value, weights: Value, words: Pointer) -> Value:
-    """The first half of `sums` is for the activations' high bytes, and the second for the low."""
+    """Add four inputs' products to each column's sum.
+
+    The first half of `sums` is for the activations' high bytes, and the second for the low.
+    """
 
     def add(sums: Value, weights: Value, quad: Value) -> Value:
         if sums.lanes > 4:

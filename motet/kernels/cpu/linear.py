@@ -75,7 +75,7 @@ def normalise_and_quantise(a: _Prepare, task: Value) -> None:
 
 
 class CompiledLinear(Linear):
-    """It gives float32's result. Weights that came in 16 bits stay in 16 bits."""
+    """Computes in float32. The weights are stored in 16 bits if that keeps their values."""
 
     @classmethod
     def build(
@@ -86,7 +86,7 @@ class CompiledLinear(Linear):
         dtype: torch.dtype,
         **options: Any,
     ) -> Self:
-        """The norm's weight stays apart, since folding it in would need more than 16 bits."""
+        """Keep the norm's weight apart. Folded into the matrix, it would not fit in 16 bits."""
         return cls(weight, bias, norm, **options)
 
     def __init__(
@@ -127,7 +127,7 @@ class CompiledLinear(Linear):
 
 
 class Int8Linear(CompiledLinear):
-    """It rounds the weights to 8 bits, which changes the output."""
+    """Rounds the weights to 8 bits and the inputs to 16, which changes the output."""
 
     def _format(self, weight: Tensor) -> Format:
         return INT8

@@ -1,4 +1,6 @@
-"""The one matmul behind the CPU's linear layers and convolutions, and all that follows it.
+"""The one matmul behind the CPU's linear layers and convolutions.
+
+The bias, the activation, the residual and the snake are fused into it. `formats` explains panels.
 
 Each result is summed in the same order whatever the batch or the number of threads, so a
 stream's audio does not depend on its neighbours.
@@ -34,8 +36,8 @@ from motet.kernels.cpu.jit.program import empty, items_per_task, launch
 from motet.kernels.reference.linear import Activation
 
 TILE_PANELS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
-"""The panels in a tile, by its rows. A tile needs eight registers of sums to keep the multipliers
-busy, and AVX2 has room for twelve."""
+"""How many panels a tile takes, for each number of rows. A tile needs about eight registers of sums
+to keep the multipliers busy, and AVX2 has room for twelve."""
 TILE_ROWS = max(TILE_PANELS)
 TASK_ROWS = 96
 """The most rows in a task. They stay in the cache while the panels pass by."""
@@ -64,6 +66,7 @@ class _Matmul:
     residual: Floats
     residual_stride: Int
     raw: Floats
+    """If given, it gets the result as it is before the snake."""
     snake_alpha: Floats
     snake_gain: Floats
     out: Floats
@@ -73,6 +76,7 @@ class _Matmul:
 
 
 def _matmul(a: _Matmul, task: Value, format: Format) -> None:
+    """Do one task: up to `task_rows` rows times `task_panels` panels, one tile at a time."""
     width = target().width
     across = (a.panels + a.task_panels - 1) // a.task_panels
     first_row, first_panel = task // across * a.task_rows, task % across * a.task_panels

@@ -73,7 +73,8 @@ def _weight_from(floor: Value, scores: Pointer, weights: Pointer, vocab: Value) 
 def _floor_for(weight: Value, scores: Pointer, weights: Pointer, vocab: Value) -> Value:
     """Find the highest floor that keeps this much weight. It is built bit by bit, from the top.
 
-    The result is NaN if nothing can be cut, and no score is below that.
+    For top-k each weight is 1, and for top-p it is the score's unnormalised probability. If nothing
+    can be cut, the result is NaN, which keeps every score because none compares as below it.
     """
 
     def as_float(rank: Value) -> Value:
@@ -89,6 +90,7 @@ def _floor_for(weight: Value, scores: Pointer, weights: Pointer, vocab: Value) -
 
 @Kernel
 def sample(a: _Sample, task: Value) -> None:
+    """Sample one channel of one row: penalty, temperature, top-k, top-p, and then Gumbel-max."""
     row, channel = task // a.channels, task % a.channels
     slot, logits = a.slots[row], a.logits + row * a.row_stride + channel * a.channel_stride
     temperature, top_k, top_p, penalty = (

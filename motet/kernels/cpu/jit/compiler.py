@@ -83,7 +83,7 @@ def address_of(kernel: Kernel, target: Target) -> int:
 
 @cache
 def _load(kernel: Kernel, target: Target) -> tuple[binding.ExecutionEngine, int]:
-    """The engine owns the memory that the code is in, so the cache keeps it too."""
+    """Give LLVM's engine and the code's address. The engine owns the code, so it must be kept."""
     code = _object_code(kernel.trace(target), target)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -1,4 +1,7 @@
-"""Mathematical functions for kernels. Each works on whole vectors, and passes NaN on."""
+"""Mathematical functions for kernels. Each works on whole vectors, and passes NaN on.
+
+`minimum` and `maximum` pass on only a NaN in their first argument.
+"""
 
 import math
 import struct
@@ -50,7 +53,7 @@ def maximum(x: Value, limit: Operand) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The coefficients begin with the constant term."""
+    """Evaluate a polynomial, whose coefficients begin with the constant term."""
     result = multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = multiply_add(result, x, coefficient)

@@ -40,7 +40,7 @@ def items_per_task(items: int, work_each: int) -> int:
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Make a tensor for a kernel to write."""
+    """Make a tensor for a kernel to write. In a recording, it is only a place in the workspace."""
     if recording := _RECORDING.get():
         return recording.empty(shape, dtype)
     return torch.empty(shape, dtype=dtype)
@@ -101,7 +101,10 @@ class _Recording:
         self.words, self._relative = [], []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Launches run in order, so a tensor's place is free again once Python has dropped it."""
+        """Reserve a place in the workspace, and give a tensor without memory that stands for it.
+
+        Launches run in order, so the place is free again once Python has dropped the tensor.
+        """
         tensor = torch.empty(shape, dtype=dtype, device="meta")
         size = math.ceil(tensor.nbytes / 64) * 64
         if not (free := self._free.setdefault(size, [])):
@@ -123,6 +126,7 @@ class _Recording:
         return offset
 
     def run(self, workspace: Tensor, inputs: Sequence[Tensor]) -> Any:
+        """Replay the launches on these inputs, and copy the results out of the workspace."""
         bases = np.array([tensor.data_ptr() for tensor in (workspace, *inputs)], np.int64)
         words = self._template.copy()
         words[self._indices] += bases[self._bases]
@@ -174,7 +178,7 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def _replace_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """This visits the tensors in the same order as `_signature`."""
+    """Copy a nested value with each tensor changed, in the order that `_signature` finds them."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, tuple | list):

@@ -27,7 +27,7 @@ class Target:
     features: frozenset[str]
     """LLVM's names of the instruction sets that may be used beyond the architecture's basic one."""
     width: int = 16
-    """The floats in a kernel's vector. LLVM spreads them over two registers, or four on Arm."""
+    """The floats in a kernel's vector. They fill two registers with AVX2 or AVX-512, else four."""
 
     @property
     def is_x86(self) -> bool:

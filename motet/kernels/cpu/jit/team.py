@@ -2,7 +2,7 @@
 
 A program is a list of launches, and a launch is a number of tasks. The calling thread and its
 helpers each take the next free task, and go on to the next launch when all tasks are done. No
-thread waits for another to arrive. A helper that is asleep, or whose core is busy, delays nobody.
+thread waits for another to arrive, so a helper delays the caller only once it has joined in.
 
 The step and the codec may each run a program at the same time. A helper then sleeps in place of
 the second caller, so that no more threads are running than the team has cores.
@@ -45,7 +45,9 @@ from motet.kernels.cpu.jit.language import (
 LINE = 8
 """The 64-bit words in a cache line. Words that threads write to get a line of their own."""
 
-# A launch is a header of one line, and then its kernel's arguments. A length of 0 ends a program.
+# A launch is a header of one line, and then its kernel's arguments. The header holds the launch's
+# length in words, the kernel's address, the number of tasks, and how many of them have been taken
+# and done. A length of 0 ends a program.
 LENGTH, CODE, TASKS, TAKEN, DONE = range(5)
 
 # The team's state: how many threads are running and may run, then a line for each seat. A seat
@@ -122,9 +124,10 @@ def _do_next_task(launch: Pointer, tasks: Value) -> None:
 
 @Kernel
 def _lead(team: _Team, program: Value) -> None:
-    """Run a program, with help if a seat is free."""
+    """Run a program on the calling thread. If a seat is free, offer it there to the helpers."""
 
     def wake_helpers(launch: Pointer) -> Value:
+        """Wake one helper if a core is free. The result is always true: the caller never stops."""
         running = _read(team.state + RUNNING)
         has_room = (running < team.state[SIZE]) & (launch[TASKS] > 1)
         with when(has_room), when(_replace(team.state + RUNNING, running, running + 1)):
@@ -134,7 +137,7 @@ def _lead(team: _Team, program: Value) -> None:
         return constant(1) > 0
 
     _update(team.state + RUNNING, "add", 1)
-    taken = Variable(0)
+    taken = Variable(0)  # the offset of this program's seat, or 0 if it has none
     for line in span((SEATS + 1) * LINE, start=LINE, step=LINE):
         with when(taken.value.equals(0)):
             taken.value = where(_replace(team.state + line + PROGRAM, 0, program), line, 0)
@@ -143,7 +146,7 @@ def _lead(team: _Team, program: Value) -> None:
         seat = team.state + taken.value
         _update(seat + PROGRAM, "xchg", 0)
         with _spin_while(lambda: _read(seat + VISITORS) > 0):
-            pass  # The caller frees the program when this returns.
+            pass  # Wait for the helpers to leave, because the caller then frees the program.
     _update(team.state + RUNNING, "sub", 1)
 
 
@@ -162,6 +165,7 @@ def _help(team: _Team, index: Value) -> None:
             idle.value += 1
             with when(_read(seat + PROGRAM).differs_from(0)):
                 _update(seat + VISITORS, "add", 1)
+                # Read the seat again: the program is safe only once this visit has been counted.
                 with when((program := _read(seat + PROGRAM)).differs_from(0)):
                     _work(program, is_needed)
                 _update(seat + VISITORS, "sub", 1)
@@ -175,7 +179,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Team:
-    """At first it is the calling thread alone."""
+    """The threads that share programs. Until `resize` adds helpers, each caller works alone."""
 
     def __init__(self) -> None:
         self._state = np.zeros((SEATS + 1) * LINE, np.int64)
