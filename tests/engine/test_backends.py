@@ -134,6 +134,11 @@ def test_a_cpu_gets_the_compiled_kernels_unless_a_setting_needs_torch(no_gpu, se
     assert choose_backend(Settings(**settings)).name == name
 
 
+def test_int8_is_refused_beside_the_torch_kernels(no_gpu):
+    with pytest.raises(StartupError, match="Leave out --kernels torch"):
+        choose_backend(Settings(quantize="int8", kernels="torch"))
+
+
 def test_a_cpu_without_the_extra_names_it(no_gpu, monkeypatch, caplog):
     monkeypatch.setattr(backends, "find_spec", lambda _: None)
     assert choose_backend(Settings()).name == "torch"

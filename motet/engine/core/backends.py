@@ -229,14 +229,15 @@ def choose_backend(settings: Settings) -> Backend:
 
 def _cpu_backend(settings: Settings) -> Backend:
     """The compiled kernels compute in float32, so bfloat16 asks for the reference ones."""
-    if settings.quantize != "int8" and (
-        settings.kernels == "torch" or settings.dtype == "bfloat16"
-    ):
+    int8 = settings.quantize == "int8"
+    if int8 and settings.kernels == "torch":
+        raise StartupError("--quantize int8 needs the compiled kernels. Leave out --kernels torch.")
+    if settings.kernels == "torch" or (settings.dtype == "bfloat16" and not int8):
         return TorchCpuBackend(settings, HOST)
     if find_spec("llvmlite"):
         return CpuBackend(settings, HOST)
     remedy = "need the `cpu` extra. In motet's folder, run: pip install '.[cpu]'"
-    if settings.quantize == "int8":
+    if int8:
         raise StartupError(f"The kernels for --quantize int8 {remedy}")
     logger.warning("Serving with the slower plain torch kernels. The compiled ones %s", remedy)
     return TorchCpuBackend(settings, HOST)

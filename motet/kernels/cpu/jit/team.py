@@ -55,6 +55,8 @@ LENGTH, CODE, TASKS, TAKEN, DONE = range(5)
 RUNNING, SIZE = range(2)
 PROGRAM, VISITORS = range(2)
 SEATS = 2
+CLOSING = -1
+"""In place of a program, this keeps new helpers and callers off a seat until its helpers leave."""
 
 IDLE_TURNS = 10_000
 """How often a helper looks for a program before it sleeps. This takes a few tenths of a
@@ -144,9 +146,10 @@ def _lead(team: _Team, program: Value) -> None:
     _work(program, wake_helpers)
     with when(taken.value > 0):
         seat = team.state + taken.value
-        _update(seat + PROGRAM, "xchg", 0)
+        _update(seat + PROGRAM, "xchg", CLOSING)
         with _spin_while(lambda: _read(seat + VISITORS) > 0):
             pass  # Wait for the helpers to leave, because the caller then frees the program.
+        _update(seat + PROGRAM, "xchg", 0)
     _update(team.state + RUNNING, "sub", 1)
 
 
@@ -163,10 +166,10 @@ def _help(team: _Team, index: Value) -> None:
         with _spin_while(lambda: awake.value):
             seat = team.state + ((index + idle.value) % SEATS + 1) * LINE
             idle.value += 1
-            with when(_read(seat + PROGRAM).differs_from(0)):
+            with when(_read(seat + PROGRAM) > 0):
                 _update(seat + VISITORS, "add", 1)
                 # Read the seat again: the program is safe only once this visit has been counted.
-                with when((program := _read(seat + PROGRAM)).differs_from(0)):
+                with when((program := _read(seat + PROGRAM)) > 0):
                     _work(program, is_needed)
                 _update(seat + VISITORS, "sub", 1)
                 idle.value = 0
