@@ -21,7 +21,7 @@ from motet.kernels.cpu.jit.language import (
     where,
     zeros,
 )
-from motet.kernels.cpu.jit.program import empty, items_per_task, launch
+from motet.kernels.cpu.jit.program import empty, items_of_task, items_per_task, launch
 from motet.kernels.cpu.linear import inverse_rms
 from motet.kernels.reference.attention import Attention
 from motet.kernels.rows import Rows
@@ -60,7 +60,7 @@ class _Attention:
 def _items(a: _Attention, task: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Loop over a task's items, and give each one's row, key head, slot and position."""
     rows = a.items // a.kv_heads
-    for item in span(minimum((task + 1) * a.task_items, a.items), start=task * a.task_items):
+    for item in items_of_task(task, a.task_items, a.items):
         row, kv_head = item % rows, item // rows  # Neighbouring rows often read the same keys.
         entry = row // a.rate
         yield row, kv_head, a.slots[entry], a.positions[entry] * a.rate + row % a.rate

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from motet.kernels.cpu.jit.compiler import Floats, Int, Ints, Kernel
-from motet.kernels.cpu.jit.functions import minimum, multiply_add
+from motet.kernels.cpu.jit.functions import multiply_add
 from motet.kernels.cpu.jit.language import Pointer, Value, Variable, span, vectors, when
-from motet.kernels.cpu.jit.program import empty, items_per_task, launch
+from motet.kernels.cpu.jit.program import empty, items_of_task, items_per_task, launch
 from motet.kernels.cpu.matmul import Matrix, exact_format
 from motet.kernels.reference.conv import Conv, DepthwiseConv, Signal, Streaming
 from motet.kernels.rows import Frames, StateLayout
@@ -52,7 +52,7 @@ def _in_history(a: _Join, entry: Value, step: Value) -> Pointer:
 @Kernel
 def join(a: _Join, task: Value) -> None:
     """Fill `joined`. Each step comes from the chunk or the history, or is zero padding."""
-    for index in span(minimum((task + 1) * a.task_steps, a.steps), start=task * a.task_steps):
+    for index in items_of_task(task, a.task_steps, a.steps):
         entry, within = index // (a.tail + a.rate), index % (a.tail + a.rate) - a.tail
         step, out = a.positions[entry] * a.rate + within, a.joined + index * a.channels
         is_padding = (step < a.lag) | (step >= a.lag + a.totals[entry] * a.rate)
@@ -145,7 +145,7 @@ class _Depthwise:
 
 @Kernel
 def depthwise(a: _Depthwise, task: Value) -> None:
-    for row in span(minimum((task + 1) * a.task_rows, a.rows), start=task * a.task_rows):
+    for row in items_of_task(task, a.task_rows, a.rows):
         oldest = a.joined + (row + row // a.rate * a.tail) * a.channels
         for part in vectors(a.channels):
             total = Variable(a.bias[part])

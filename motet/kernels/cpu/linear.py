@@ -21,7 +21,7 @@ from motet.kernels.cpu.jit.language import (
     when,
     zeros,
 )
-from motet.kernels.cpu.jit.program import empty, items_per_task, launch
+from motet.kernels.cpu.jit.program import empty, items_of_task, items_per_task, launch
 from motet.kernels.cpu.matmul import Matrix, exact_format
 from motet.kernels.reference.linear import Linear
 
@@ -48,7 +48,7 @@ def inverse_rms(x: Pointer, count: Value, eps: Value) -> Value:
 
 @Kernel
 def normalise(a: _Prepare, task: Value) -> None:
-    for row in span(minimum((task + 1) * a.task_rows, a.rows), start=task * a.task_rows):
+    for row in items_of_task(task, a.task_rows, a.rows):
         x, out = a.x + row * a.x_stride, a.out + row * a.out_stride
         factor = inverse_rms(x, a.depth, a.eps)
         for part in vectors(a.depth):
@@ -58,7 +58,7 @@ def normalise(a: _Prepare, task: Value) -> None:
 @Kernel
 def normalise_and_quantise(a: _Prepare, task: Value) -> None:
     values = local_array(F32, BLOCK)
-    for row in span(minimum((task + 1) * a.task_rows, a.rows), start=task * a.task_rows):
+    for row in items_of_task(task, a.task_rows, a.rows):
         x, factor = a.x + row * a.x_stride, Variable(1.0)
         with when(a.gain.is_given):
             factor.value = inverse_rms(x, a.depth, a.eps)

@@ -3,7 +3,7 @@
 import math
 import struct
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from functools import cache
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from motet.kernels.cpu.jit import target
 from motet.kernels.cpu.jit.compiler import Kernel, address_of
+from motet.kernels.cpu.jit.functions import minimum
+from motet.kernels.cpu.jit.language import Value, span
 from motet.kernels.cpu.jit.team import LINE, Team
 from motet.kernels.reference.replay import Replay, Result
 
@@ -37,6 +39,11 @@ def items_per_task(items: int, work_each: int) -> int:
     """Say how many of a launch's items one task should take."""
     even = math.ceil(items / (team().size * TASKS_PER_THREAD))
     return max(min(even, MOST_TASK_WORK // work_each), math.ceil(LEAST_TASK_WORK / work_each))
+
+
+def items_of_task(task: Value, task_items: Value, items: Value) -> Iterator[Value]:
+    """In a kernel, loop over one task's share of the items. The last task may have fewer."""
+    return span(minimum((task + 1) * task_items, items), start=task * task_items)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
