@@ -8,18 +8,7 @@ from transformers import (
 )
 
 from motet.kernels.reference.sampler import Sampler, SamplingBatch
-from tests.kernels.batches import CUDA, DEVICE, ints, normal
-
-# temperature, top-k, top-p, penalty
-SETTINGS = [
-    (0.9, 50, 1.0, 1.05),
-    (0.0, 5, 0.5, 1.6),
-    (1.7, 25, 0.8, 1.0),
-    (3.0, 0, 0.3, 2.0),
-    (1.0, 0, 1.0, 1.0),
-    (5.0, 1, 1.0, 1.0),
-    (2.0, 9999, 1e-6, 0.5),
-]
+from tests.kernels.batches import CUDA, DEVICE, SETTINGS, batch_of, ints, normal
 
 
 @pytest.fixture
@@ -28,15 +17,6 @@ def fused():
     from motet.kernels.cuda.sampler import TritonSampler
 
     return TritonSampler()
-
-
-def batch_of(settings, slots=None):
-    """Every field is strided, as it is in a table of slots."""
-    count = len(settings)
-    seeds = torch.randint(-(2**63), 2**63 - 1, (count, 3)).to(DEVICE)[:, 1]
-    steps = torch.randint(0, 5000, (count, 5), dtype=torch.int32).to(DEVICE)[:, 2]
-    settings = torch.tensor([(0, *row) for row in settings], device=DEVICE)[:, 1:]
-    return SamplingBatch(ints(slots or torch.randperm(count).tolist()), settings, seeds, steps)
 
 
 @pytest.mark.parametrize(("vocab", "channels"), [(34, 2), (3072, 1)])

@@ -1,5 +1,7 @@
 """Each compiled kernel beside its reference, for each instruction set that this machine can run."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,9 +13,10 @@ from motet.kernels.reference.attention import Attention, HeadNorm, rope_table
 from motet.kernels.reference.conv import Snake
 from motet.kernels.reference.embedding import Embedding
 from motet.kernels.reference.linear import Linear
-from motet.kernels.reference.sampler import Sampler, SamplingBatch
+from motet.kernels.reference.sampler import Sampler
 from motet.kernels.rows import UNENDED, Frames, Rows, StateLayout
 from motet.kernels.suite import Kernels
+from tests.kernels import batches
 from tests.kernels.batches import error
 
 pytestmark = pytest.mark.usefixtures("every_target")
@@ -215,26 +218,9 @@ def test_an_id_beyond_the_table_gives_nan_in_its_own_row_only():
     assert found.sum(1).isnan().tolist() == [False, True, True]
 
 
-# temperature, top-k, top-p, penalty
-SETTINGS = [
-    (0.9, 50, 1.0, 1.05),
-    (0.0, 5, 0.5, 1.6),
-    (1.7, 25, 0.8, 1.0),
-    (3.0, 0, 0.3, 2.0),
-    (1.0, 0, 1.0, 1.0),
-    (5.0, 1, 1.0, 1.0),
-    (5.0, 30, 1.0, 1.0),  # With 34 ids, this reaches those that are barred.
-    (2.0, 9999, 1e-6, 0.5),
-]
-
-
-def sampling_batch(settings):
-    """Every field is strided, as it is in a table of slots."""
-    count = len(settings)
-    seeds = torch.randint(-(2**63), 2**63 - 1, (count, 3))[:, 1]
-    steps = torch.randint(0, 5000, (count, 5), dtype=torch.int32)[:, 2]
-    settings = torch.tensor([(0.0, *row) for row in settings])[:, 1:]
-    return SamplingBatch(torch.randperm(count).int(), settings, seeds, steps)
+# With 34 ids, the added row reaches those that are barred.
+SETTINGS = [*batches.SETTINGS[:-1], (5.0, 30, 1.0, 1.0), batches.SETTINGS[-1]]
+sampling_batch = partial(batches.batch_of, device=CPU)
 
 
 @pytest.mark.parametrize(("vocab", "channels"), [(34, 3), (3072, 1)])
