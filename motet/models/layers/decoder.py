@@ -60,7 +60,7 @@ class Layer:
         h = rms_norm(x) * post_attention_layernorm
         x = x + mlp_scale * down_proj(silu(gate_proj(h)) * up_proj(h))
 
-    The norms' weights and the scales are folded into the matrices as these are read.
+    The scales are folded into the matrices as these are read. `Linear.build` places the norms.
     """
 
     def __init__(self, c: DecoderConfig, w: Weights, rope: Tensor, placement: Placement) -> None:
