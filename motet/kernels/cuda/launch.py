@@ -7,12 +7,14 @@ anything.
 """
 
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -20,43 +22,65 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from motet.kernels.cuda.chips import chip
 from motet.kernels.suite import KernelError
 
-_only_compile = ContextVar("only_compile", default=False)
+_pool = ContextVar[Executor | None]("pool", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
-    overlap = chip().overlaps
+    overlap, ahead = chip().overlaps, compiling_ahead()
     try:
-        kernel.run(
-            *args, grid=grid, warmup=_only_compile.get(), PDL=overlap, launch_pdl=overlap, **options
+        variant = kernel.run(
+            *args, grid=grid, warmup=ahead, PDL=overlap, launch_pdl=overlap, **options
         )
     except triton.OutOfResources as error:
         raise KernelError(f"a kernel needs more {error.name} than the GPU has") from error
+    if ahead and isinstance(variant, triton.FutureKernel):
+        # Enter the variant in the kernel's table now, as Triton 3.7 does. Triton 3.6 would hash
+        # it again at every launch until the block ends, which takes several times as long.
+        variant.finalize_compile(variant)
 
 
 @contextmanager
 def compile_ahead(threads: int | None = None) -> Iterator[None]:
-    """Compile the kernels that the block launches, in parallel, and do not run them."""
-    token = _only_compile.set(True)
-    try:
-        with ThreadPoolExecutor(threads or os.cpu_count()) as pool, ExitStack() as compiling:
-            compiling.enter_context(triton.AsyncCompileMode(pool))
-            yield
-            try:
-                compiling.close()  # Waits for the compilations, and raises the first one's failure.
-            except Exception as error:
-                pool.shutdown(cancel_futures=True)
-                raise KernelError(f"Triton cannot compile a kernel ({_summary(error)})") from error
-    finally:
-        _only_compile.reset(token)
+    """Compile and load the kernels that the block launches, in parallel, and do not run them."""
+    with ThreadPoolExecutor(threads or os.cpu_count()) as pool, ExitStack() as compiling:
+        compiling.callback(_pool.reset, _pool.set(pool))
+        compiling.enter_context(triton.AsyncCompileMode(_Loading(pool)))
+        yield
+        try:
+            compiling.close()  # Waits for the compilations, and raises the first one's failure.
+        except Exception as error:
+            pool.shutdown(cancel_futures=True)
+            raise KernelError(f"Triton cannot compile a kernel ({_summary(error)})") from error
+
+
+def compiling_ahead() -> bool:
+    return _pool.get() is not None
+
+
+@dataclass
+class _Loading(Executor):
+    """Runs Triton's compilations on `pool`, and loads each kernel on the thread that compiled it.
+
+    Triton would load it at its first launch, one kernel at a time. Version 3.6 runs the C compiler
+    then, once for each signature.
+    """
+
+    pool: Executor
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def compile_and_load() -> Any:
+            kernel = fn(*args, **kwargs)
+            if torch.cuda.is_initialized():  # Compiling needs no GPU, but loading does.
+                with suppress(triton.OutOfResources):  # Its launch will raise this again.
+                    kernel[1, 1, 1]  # Giving it a grid loads it, and launches nothing.
+            return kernel
+
+        return self.pool.submit(compile_and_load)
 
 
 def _summary(error: Exception) -> str:
     """Return the last line of a compiler's message, which can be pages long."""
     return str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
-
-
-def compiling_ahead() -> bool:
-    return _only_compile.get()
 
 
 @triton.jit
