@@ -50,8 +50,8 @@ class ClipRunner:
         """Capture a graph for each of these lengths in seconds, and encode one clip."""
         noise = np.random.default_rng(0).normal(0, 0.1, self._sample_rate).astype(np.float32)
         sizes = [round(seconds * self._sample_rate) for seconds in lengths] if self._graphs else []
-        for size, executor in product(sizes, self._graphs):
-            executor.run_before_capture(size, _pack(noise, size))
+        for size, executor in product(sizes, self._graphs):  # while no graph holds memory yet
+            executor.rehearse(size, _pack(noise, size))
         for size in sorted(sizes, reverse=True):
             values = _pack(noise, size)
             self.seconds[size] = max(executor.prepare(size, values) for executor in self._graphs)

@@ -68,9 +68,6 @@ class EagerExecutor(Generic[Shape]):
         """Call the function at once on this thread, and drop the result."""
         self._function(shape, torch.from_numpy(values).to(self._device))
 
-    def run_before_capture(self, shape: Shape, values: Ids) -> None:
-        """Do the eager call that `prepare` would begin with, while no graph holds memory yet."""
-
     def prepare(self, shape: Shape, values: Ids) -> float:
         """Make a shape ready to launch, and give the seconds that it takes."""
         seconds = []
@@ -171,26 +168,29 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
             self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._transfers = deque([_Transfer(), _Transfer()])
-        self._has_run: set[Shape] = set()
+        self._rehearsed: set[Shape] = set()
 
-    def run_before_capture(self, shape: Shape, values: Ids) -> None:
-        if shape not in self._has_run:  # This compiles kernels and makes plans. A capture cannot.
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                self.rehearse(shape, values)
-            self._has_run.add(shape)
+    def rehearse(self, shape: Shape, values: Ids) -> None:
+        """Let the function make its plans, tables and buffers, which it cannot do in a capture."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            super().rehearse(shape, values)
+        self._rehearsed.add(shape)
 
     def prepare(self, shape: Shape, values: Ids) -> float:
         """Capture a graph. Start with the largest shape, so that the others fit in its memory."""
-        self.run_before_capture(shape, values)
+        if shape not in self._rehearsed:
+            self.rehearse(shape, values)
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             inputs = torch.from_numpy(values).to(self._device)
             torch.cuda.empty_cache()  # During a capture, torch cannot reclaim cached memory.
             graph.capture_begin(self._pool)
-            output = self._function(shape, inputs)
-            graph.capture_end()
+            try:
+                output = self._function(shape, inputs)
+            finally:  # If a kernel does not fit this GPU, the engine goes on with torch's kernels.
+                graph.capture_end()
         self._graphs[shape] = graph, inputs, output
         for transfer in self._transfers:
             up, down = (torch.empty_like(t, device="cpu").pin_memory() for t in (inputs, output))
