@@ -21,7 +21,7 @@ from motet.models.source import names_of
 
 def main(parent: socket.socket, settings: Settings) -> None:
     """Run until the parent ends this process. `motet.engine.child` calls this."""
-    sys.setswitchinterval(1e-4)
+    gc.freeze()  # Otherwise each full collection walks through all that torch has imported.
     link = Link(parent)
     logging.getLogger("motet").addHandler(_LogToParent(link))
     logging.getLogger("motet").setLevel(logging.INFO)
@@ -40,6 +40,7 @@ def main(parent: socket.socket, settings: Settings) -> None:
             _fail(link, _explain(error, names_of(sources)))
         gc.collect()
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
+        sys.setswitchinterval(1e-4)  # Any sooner, it would slow the threads that compile kernels.
         link.places = settings.places(built.ready.max_streams)
         link.send([built.ready])
         serve(link, built.batcher, built.clips)
