@@ -1,6 +1,5 @@
 """`motet batch`: a file of rows into a folder of audio files, with no server."""
 
-import dataclasses
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -43,25 +42,20 @@ def batch(
     from rich.progress import Progress
 
     from motet.library import files
-    from motet.library.asynchronous import AsyncSynthesizer
     from motet.library.batch.folder import MANIFEST
     from motet.library.batch.job import run_batch
+    from motet.library.batch.pool import WorkerPool
     from motet.library.batch.reading import read_records
-    from motet.library.batch.rows import RowParser
+    from motet.library.batch.rows import BatchOptions, RowParser
 
     files.check_not_input(output / MANIFEST, rows)
-    parser = RowParser(fields | {"response_format": format}, rows.parent, settings, voices_dir)
-    settings = dataclasses.replace(settings, max_queue=None)  # A row waits, and is never refused.
-    synthesizer = AsyncSynthesizer(
-        voices_dir=voices_dir,
-        pronunciations=fields["pronunciations"],
-        **dataclasses.asdict(settings),
-    )
+    options = BatchOptions(fields | {"response_format": format}, rows.parent, settings, voices_dir)
+    parser = RowParser(options)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         display = _Display(progress)
         records = read_records(rows, encoding)
-        tally = uvloop.run(run_batch(records, parser, output, synthesizer, display))
+        tally = uvloop.run(run_batch(records, parser, output, WorkerPool(options), display))
     display.conclude(tally, output / MANIFEST)
     if tally.failed:
         raise typer.Exit(1)

@@ -1,9 +1,24 @@
-"""How many cores this process may really use, which in a container is fewer than it sees."""
+"""Counts the cores that this process may really use, and the front ends that they should run."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+MOST_WORKERS = 12
+"""Enough to encode all that an H100 makes. It matters where a pod sees its host's 200 cores."""
+SMS_PER_WORKER = 11
+"""A GPU's speed grows with its SMs. An H100 has 132, and an RTX 3060 has 28."""
+SHARE_OF_CORES = 0.75
+"""The rest is for the engine's threads, which must never wait for a core, and for the kernel."""
+
+
+def useful_workers(cores: int, gpu_sms: int) -> int:
+    """Count the front ends that the device can keep busy and the cores can run.
+
+    Each one costs memory. Without a GPU there is one, since the model needs the cores.
+    """
+    return max(1, min(MOST_WORKERS, gpu_sms // SMS_PER_WORKER, int(cores * SHARE_OF_CORES)))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -40,6 +40,8 @@ class EngineProcess:
     def __init__(self, child: Child) -> None:
         self.on_loading: Callable[[Loading], None] = lambda _: None
         self.on_stats: Callable[[Stats], None] = lambda _: None
+        self.device = Loading()
+        """What the engine runs on. It is known once `find` has returned."""
         self.info: Ready | None = None
         self._child = child
         self._endpoint = Endpoint(child.socket, self._receive, self._note_lost)
@@ -106,6 +108,7 @@ class EngineProcess:
     def _receive(self, message: Loading | Ready | Stats | Logged | Fatal) -> None:
         match message:
             case Loading():
+                self.device = message
                 self._device_checked.set()
                 self.on_loading(message)
             case Ready():

@@ -44,6 +44,8 @@ class Settings:
     """Further checkpoints, which share the engine with `model`."""
     threads: int | None = None
     """The threads that run the model on a CPU. None follows the cores that the process may use."""
+    files_only: bool = False
+    """Whether no listener will ever come, as in a batch job. Files may then take every slot."""
 
     @property
     def models(self) -> tuple[str, ...]:

@@ -126,6 +126,16 @@ def test_files_leave_slots_and_pages_for_listeners(slots, pages):
     assert crowd.gaps == []
 
 
+def test_files_take_every_slot_where_no_listener_will_come():
+    world = World(GPU, slots=8, pages=1000)
+    world.scheduler.admission.expect_no_listeners()
+    for token in range(12):
+        world.submit(job([token], 20, paced=False))
+    world.run(0.02)
+    assert len(world.scheduler.running) == 8
+    world.finish(within=1)
+
+
 def test_files_sit_out_of_steps_and_codec_calls_until_a_newcomers_first_chunk():
     world = World(GPU, slots=64, pages=10_000, checked=False)
     world.scheduler.costs.of[0].step.drift = 10  # loaded, so the first chunk is longer

@@ -51,6 +51,10 @@ class Admission:
         spare = max(0, len(self.free_slots) - self._kept_free)
         return others + min(files + len(self._promised), spare)
 
+    def expect_no_listeners(self) -> None:
+        """Let files take every slot, since larger steps make more audio in a second."""
+        self._kept_free = 0
+
     def add(self, stream: Stream) -> None:
         job = stream.job
         if not job.paced:

@@ -42,6 +42,8 @@ def main(parent: socket.socket, settings: Settings) -> None:
         gc.freeze()  # a full collection over the model's objects would be a gap in every stream
         sys.setswitchinterval(1e-4)  # Any sooner, it would slow the threads that compile kernels.
         link.places = settings.places(built.ready.max_streams)
+        if settings.files_only:
+            built.batcher.scheduler.admission.expect_no_listeners()
         link.send([built.ready])
         serve(link, built.batcher, built.clips)
 

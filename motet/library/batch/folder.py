@@ -35,7 +35,7 @@ CREATE TABLE IF NOT EXISTS made (
 );
 CREATE TEMP TABLE rows (
     line INTEGER PRIMARY KEY, id, error, file TEXT, fingerprint, fields, key UNIQUE,
-    characters, done
+    characters, clip, done
 );
 CREATE INDEX temp.rows_by_file ON rows (file);
 COMMIT;
@@ -79,10 +79,10 @@ class OutputFolder:
                 problem = f"{path} exists, and no batch made it. Move it, or use another id."
                 row = replace(row, error=problem)
         self._database.execute(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 *(row.line, row.id, _storable(row.error), row.file, row.fingerprint),
-                *(json.dumps(row.fields), key, row.characters, done),
+                *(json.dumps(row.fields), key, row.characters, row.clip, done),
             ),
         )
         return row
@@ -105,7 +105,7 @@ class OutputFolder:
             free = "SELECT rowid, file FROM spare WHERE fingerprint = ? AND wanted_by IS NULL"
             spare = self._one(free, row.fingerprint)
             if spare and _has_audio(self._path / spare[1]):
-                staged = self._staging / uuid.uuid4().hex
+                staged = self.staging_path()
                 shutil.copyfile(self._path / spare[1], staged)
                 claim = "UPDATE spare SET wanted_by = ?, staged_as = ? WHERE rowid = ?"
                 self._database.execute(claim, (row.line, staged.name, spare[0]))
@@ -120,11 +120,11 @@ class OutputFolder:
         self._recover()
 
     def rows_to_do(self) -> Iterator[Row]:
-        columns, line = "line, id, file, fingerprint, characters, fields", 0
+        columns, line = "line, id, file, fingerprint, characters, clip, fields", 0
         query = f"SELECT {columns} FROM rows WHERE line > ? AND {_TO_DO} ORDER BY line LIMIT 1"
         while found := self._one(query, line):
-            line, id, file, fingerprint, characters, fields = found
-            yield Row(line, id, None, file, fingerprint, characters, json.loads(fields))
+            line, id, file, fingerprint, characters, clip, fields = found
+            yield Row(line, id, None, file, fingerprint, characters, clip, json.loads(fields))
 
     def tally(self) -> Tally:
         counts = self._one(f"""
@@ -134,10 +134,12 @@ class OutputFolder:
         """)
         return Tally(*map(int, counts))
 
-    async def publish(self, row: Row, audio: bytes, take: dict[str, Any]) -> None:
-        """Write a row's file, and record it. `take` is what the manifest says of the audio."""
-        staged = self._staging / uuid.uuid4().hex
-        await asyncio.to_thread(staged.write_bytes, audio)
+    def staging_path(self) -> Path:
+        """Return a new name under which to write a file before it is published."""
+        return self._staging / uuid.uuid4().hex
+
+    async def publish(self, row: Row, staged: Path, take: dict[str, Any]) -> None:
+        """Record a row's finished file, and rename it. `take` is what the manifest says of it."""
         with self._database:
             values = (
                 row.file,

@@ -4,17 +4,15 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, closing
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from motet.errors import MotetError, RequestError
-from motet.library.asynchronous import AsyncSynthesizer, Speech
-from motet.library.batch.compression import Compressors
 from motet.library.batch.folder import OutputFolder, Tally, open_folder
+from motet.library.batch.pool import WorkerPool
 from motet.library.batch.reading import Record
 from motet.library.batch.rows import Row, RowParser
-from motet.speech.request import SpeechRequest
 
 MOST_ROWS = 1024
 """Rows in progress at once. That is twice the slots of a large GPU, so that no slot waits."""
@@ -41,7 +39,7 @@ async def run_batch(
     records: Iterator[Record],
     parser: RowParser,
     output: Path,
-    synthesizer: AbstractAsyncContextManager[AsyncSynthesizer],
+    pool: AbstractAsyncContextManager[WorkerPool],
     observer: Observer,
 ) -> Tally:
     """Make the files that are missing or have changed. With none, no model is loaded."""
@@ -59,10 +57,9 @@ async def run_batch(
         observer.on_planned(tally := folder.tally(), parser.ignored)
         if tally.to_do:
             try:
-                async with synthesizer as started:
+                async with pool as started:
                     observer.on_started()
-                    with closing(Compressors()) as compressors:
-                        await _Maker(folder, parser, started, compressors, observer).make_all()
+                    await _Maker(folder, started, observer).make_all()
             finally:
                 folder.write_manifest()
         return folder.tally()
@@ -71,16 +68,8 @@ async def run_batch(
 class _Maker:
     """Makes many rows at once, within the limits that bound the memory."""
 
-    def __init__(
-        self,
-        folder: OutputFolder,
-        parser: RowParser,
-        synthesizer: AsyncSynthesizer,
-        compressors: Compressors,
-        observer: Observer,
-    ) -> None:
-        self._folder, self._parser, self._observer = folder, parser, observer
-        self._synthesizer, self._compressors = synthesizer, compressors
+    def __init__(self, folder: OutputFolder, pool: WorkerPool, observer: Observer) -> None:
+        self._folder, self._pool, self._observer = folder, pool, observer
         self._characters = 0
         self._rows_by_clip: Counter[str | None] = Counter()
         self._row_ended = asyncio.Event()
@@ -89,67 +78,34 @@ class _Maker:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for row in self._folder.rows_to_do():
-                    try:
-                        request = self._parser.request(row.fields)
-                    except MotetError as error:  # Its clip has gone since the rows were checked.
-                        self._fail(row, error)
-                        continue
-                    while not self._has_room(request):
+                    while not self._has_room(row):
                         self._row_ended.clear()
                         await self._row_ended.wait()
-                    self._characters += len(request.text)
-                    self._rows_by_clip[request.ref_audio] += 1
-                    tasks.create_task(self._make(row, request))
+                    self._characters += row.characters
+                    self._rows_by_clip[row.clip] += 1
+                    tasks.create_task(self._make(row))
         except ExceptionGroup as errors:  # A full disk or a lost engine fails every row alike.
             raise errors.exceptions[0] from None
 
-    def _has_room(self, request: SpeechRequest) -> bool:
+    def _has_room(self, row: Row) -> bool:
         clips = self._rows_by_clip
         return (
             clips.total() < MOST_ROWS
-            and self._characters + len(request.text) <= MOST_CHARACTERS
-            and (request.ref_audio in clips or len(clips) < MOST_CLIPS)
+            and self._characters + row.characters <= MOST_CHARACTERS
+            and (row.clip in clips or len(clips) < MOST_CLIPS)
         )
 
-    async def _make(self, row: Row, request: SpeechRequest) -> None:
+    async def _make(self, row: Row) -> None:
+        staged = self._folder.staging_path()
         try:
-            audio, speech = await self._speak(request)
+            take = await self._pool.save(row, staged)
         except RequestError as error:
-            self._fail(row, error)
+            self._folder.fail(row, str(error))
+            self._observer.on_bad_row(row.line, str(error))
+            self._observer.on_finished_row(row.characters, 0.0)
         else:
-            await self._folder.publish(row, audio, _describe(speech))
-            self._observer.on_finished_row(len(request.text), speech.seconds)
-        self._characters -= len(request.text)
-        self._rows_by_clip -= Counter([request.ref_audio])
+            await self._folder.publish(row, staged, take)
+            self._observer.on_finished_row(row.characters, take["seconds"])
+        self._characters -= row.characters
+        self._rows_by_clip -= Counter([row.clip])
         self._row_ended.set()
-
-    async def _speak(self, request: SpeechRequest) -> tuple[bytes, Speech]:
-        spec = request.audio_spec
-        if not spec.is_compressed:
-            speech = await self._synthesizer.say_parsed(request.text, request)
-            return speech.audio, speech
-        as_pcm = {"response_format": "pcm", "sample_rate": spec.sample_rate, "bit_rate": None}
-        speech = await self._synthesizer.say_parsed(request.text, request.model_copy(update=as_pcm))
-        return await self._compressors.compress(speech.audio, spec), speech
-
-    def _fail(self, row: Row, error: MotetError) -> None:
-        self._folder.fail(row, str(error))
-        self._observer.on_bad_row(row.line, str(error))
-        self._observer.on_finished_row(row.characters, 0.0)
-
-
-def _describe(speech: Speech) -> dict[str, Any]:
-    """Return what the manifest says of a row's audio."""
-    take: dict[str, Any] = {
-        "seconds": round(speech.seconds, 3),
-        "seed": speech.seed,
-        "finish_reason": speech.finish_reason,
-    }
-    if speech.lost_text:
-        take["lost_text"] = speech.lost_text
-    if speech.words is not None:
-        take["words"] = [
-            {"word": each.word, "start": round(each.start, 3), "end": round(each.end, 3)}
-            for each in speech.words
-        ]
-    return take

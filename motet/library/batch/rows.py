@@ -23,6 +23,18 @@ _DELIVERY_FIELDS = ("stream", "stream_format")
 
 
 @dataclass(frozen=True, slots=True)
+class BatchOptions:
+    """What all the rows of a batch have in common."""
+
+    defaults: dict[str, Any]
+    """Request fields, for the rows that do not give their own."""
+    base: Path
+    """The folder from which a clip's path is taken."""
+    settings: Settings
+    voices_dir: Path | None
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     line: int
     id: str | None
@@ -32,6 +44,8 @@ class Row:
     fingerprint: str = ""
     """A digest of all that decides the audio. A file is made again when this changes."""
     characters: int = 0
+    clip: str | None = None
+    """A digest of the clip that it clones, if the row or the defaults give one."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The row's own request fields, as they were written."""
 
@@ -43,23 +57,21 @@ class Row:
 
 
 class RowParser:
-    """Checks records, and fills in the `defaults`, which are request fields.
+    """Checks records, and fills in the defaults.
 
-    A clip's path is relative to the folder `base`. Default `pronunciations` count only for the
-    fingerprint here. The synthesizer applies them, so that their table is built only once.
+    Default `pronunciations` count only for the fingerprint here. The synthesizer applies them, so
+    that their table is built only once.
     """
 
-    def __init__(
-        self, defaults: dict[str, Any], base: Path, settings: Settings, voices_dir: Path | None
-    ) -> None:
+    def __init__(self, options: BatchOptions) -> None:
         self.ignored: set[str] = set()
         """Some of the names in the rows that are not fields."""
-        self._defaults = parse_options(defaults).model_dump(exclude_unset=True)
-        self._base = base
-        pronunciations = self._defaults.pop("pronunciations", None)
+        self._defaults = parse_options(options.defaults).model_dump(exclude_unset=True)
+        self._base = options.base
+        settings, pronunciations = options.settings, self._defaults.pop("pronunciations", None)
         common = [_identity(settings.model), _identity(settings.codec), pronunciations]
         self._common_digest = _digest(json.dumps(common, sort_keys=True))
-        self._voices = VoiceStore(voices_dir)
+        self._voices = VoiceStore(options.voices_dir)
         self._clip_uri = functools.lru_cache(maxsize=64)(_read_clip)
 
     def parse(self, record: Record, number: int) -> Row:
@@ -77,8 +89,9 @@ class RowParser:
             request = self.request(fields)
             extension = f".{request.response_format}"
             file = id if id.lower().endswith(extension) else id + extension
-            fingerprint = self._fingerprint(request)
-            return Row(record.line, id, None, file, fingerprint, len(request.text), fields)
+            clip = request.ref_audio and _clip_digest(request.ref_audio)
+            fingerprint = self._fingerprint(request, clip)
+            return Row(record.line, id, None, file, fingerprint, len(request.text), clip, fields)
         except MotetError as error:
             return Row(record.line, id, record.problem or str(error))
 
@@ -98,16 +111,15 @@ class RowParser:
             fields["ref_audio"] = self._clip_uri(self._base / clip)
         return SpeechRequest.parse(defaults | fields)
 
-    def _fingerprint(self, request: SpeechRequest) -> str:
-        fields = request.model_dump(exclude_unset=True)
-        clip = fields.pop("ref_audio", None)
+    def _fingerprint(self, request: SpeechRequest, clip: str | None) -> str:
+        fields = request.model_dump(exclude_unset=True, exclude={"ref_audio"})
         names = [None if clip else request.voice, *(turn.voice for turn in request.turns or ())]
         voices = [
             voice.model_dump(exclude={"created_at"}, exclude_defaults=True)
             for name in names
             if name and (voice := self._voices.find(name))
         ]
-        facts = [fields, clip and _clip_digest(clip), voices, self._common_digest]
+        facts = [fields, clip, voices, self._common_digest]
         return _digest(json.dumps(facts, sort_keys=True))
 
 

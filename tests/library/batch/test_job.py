@@ -1,8 +1,7 @@
-"""What a batch makes, and makes again, with a synthesizer that only echoes its text."""
+"""What a batch makes, and makes again, with workers that only echo the text."""
 
 import asyncio
 import contextlib
-import io
 import itertools
 import json
 import random
@@ -10,14 +9,13 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import soundfile
 
 from motet.engine.settings import Settings
 from motet.errors import MotetError, RequestError
 from motet.library.batch import job
 from motet.library.batch.folder import open_folder
 from motet.library.batch.reading import Record
-from motet.library.batch.rows import RowParser
+from motet.library.batch.rows import BatchOptions, RowParser
 from motet.voices.store import VoiceStore
 from motet.voices.voice import Voice
 
@@ -36,8 +34,9 @@ class Echo:
     async def __aexit__(self, *_):
         pass
 
-    async def say_parsed(self, text, request):
-        options = request.model_dump(exclude_unset=True, exclude={"input"})
+    async def save(self, row, path):
+        request = self.parser.request(row.fields)
+        text, options = request.text, request.model_dump(exclude_unset=True, exclude={"input"})
         self.calls.append((text, options))
         self.running += 1
         self.most_running = max(self.most_running, self.running)
@@ -46,10 +45,8 @@ class Echo:
         if options.get("voice") == "nobody":
             raise RequestError("voice_not_found", "There is no such voice.")
         take = next(self._takes)
-        audio = bytes(4800) if options["response_format"] == "pcm" else f"{text} {take}".encode()
-        return Mock(
-            seconds=1.5, seed=take, finish_reason="stop", lost_text=(), words=None, audio=audio
-        )
+        path.write_text(f"{text} {take}")
+        return {"seconds": 1.5, "seed": take, "finish_reason": "stop"}
 
 
 class Batch:
@@ -61,7 +58,8 @@ class Batch:
         rows = [row if isinstance(row, dict) else {"input": row} for row in rows]
         records = (Record(line, row) for line, row in enumerate(rows, 1))
         defaults = {"response_format": "wav", **defaults}
-        parser = RowParser(defaults, self.home, Settings(model), self.home / "voices")
+        options = BatchOptions(defaults, self.home, Settings(model), self.home / "voices")
+        parser = self.echo.parser = RowParser(options)
         self.echo.calls.clear()
         self.observer = Mock()
         self.tally = await job.run_batch(records, parser, self.folder, self.echo, self.observer)
@@ -200,12 +198,6 @@ async def test_only_so_many_rows_characters_and_clips_are_in_progress(batch, mon
         batch.echo.most_running = 0
         assert len(await batch.run(*rows)) == 9
         assert batch.echo.most_running == most
-
-
-async def test_a_compressed_file_is_whole(batch):
-    await batch.run({"id": "a", "input": "One."}, response_format="flac")
-    info = soundfile.info(io.BytesIO((batch.folder / "a.flac").read_bytes()))
-    assert (info.format, info.frames, info.samplerate) == ("FLAC", 2400, 24_000)
 
 
 @pytest.mark.parametrize("seed", range(12))
