@@ -1,6 +1,6 @@
 """Chooses the frames of the next codec call. It changes no state, and takes the time as input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -104,9 +104,7 @@ def _ready_chunks(
     hurry_at = now + max(policy.urgent_seconds, policy.hurry_prebuffers * prebuffer)
     loaded_pace = costs.round() / policy.loaded_share
     ready = []
-    for stream in streams:
-        if stream.decoded == stream.frames and not stream.finish_reason:
-            continue
+    for stream in _may_be_ready(streams, hurry_at):
         deadline = now + policy.relaxed_seconds
         if stream.job.paced:  # only the most urgent listeners go before a newcomer's first chunk
             deadline = stream.deadline(stream.decoded) or now + policy.urgent_seconds / 2
@@ -122,11 +120,30 @@ def _ready_chunks(
     return ready
 
 
+def _may_be_ready(streams: Sequence[Stream], hurry_at: float) -> Iterator[Stream]:
+    """Leave out the streams that have no new frame, or that plainly wait for more.
+
+    That is nine in ten on a full GPU. This is the engine's busiest loop, so it calls no function.
+    """
+    for stream in streams:
+        new, heard = stream.frames - stream.decoded, stream.decoded - stream.quiet_frames
+        if stream.finish_reason:
+            yield stream
+        elif new:
+            is_full = new >= heard or new >= stream.spec.max_chunk
+            starts_at = stream.starts_at
+            is_hurried = starts_at is not None and starts_at + heard * stream.pace < hurry_at
+            if is_full or is_hurried or stream.paused or stream.live:
+                yield stream
+
+
 def _frame_budget(
     streams: Sequence[Stream], now: float, costs: Costs, policy: Policy, most: int
 ) -> int:
     """Choose the call's size: like a step, it must end well before the nearest deadline."""
-    slacks = [stream.slack(stream.decoded, now) for stream in streams if stream.job.paced]
-    if not slacks:
+    paces = [stream.pace for stream in streams if stream.job.paced]
+    # No slack is shorter than a frame. If a full call fits even in that, no deadline matters.
+    if not paces or costs.codec.within(min(paces) * policy.codec_share) >= most:
         return most
+    slacks = [stream.slack(stream.decoded, now) for stream in streams if stream.job.paced]
     return costs.codec.within(min(*slacks, policy.relaxed_seconds) * policy.codec_share)

@@ -160,11 +160,11 @@ class Stream:
     @property
     def runnable(self) -> bool:
         """Whether it can take a step. It may not run more than two chunks ahead of the codec."""
-        backlog = self.frames - max(self.decoded, self.primer_frames)
+        done = self.decoded if self.decoded > self.primer_frames else self.primer_frames
         return (
             self.status in GENERATING
             and self.launched < self.max_steps
-            and backlog <= 2 * self.spec.max_chunk
+            and self.frames - done <= 2 * self.spec.max_chunk
             and not self.stalled
         )
 
@@ -172,7 +172,8 @@ class Stream:
         """Say when the listener will have heard this many frames, or None before playback."""
         if self.starts_at is None:
             return None
-        return self.starts_at + max(0, frames - self.quiet_frames) * self.pace
+        heard = frames - self.quiet_frames
+        return self.starts_at + heard * self.pace if heard > 0 else self.starts_at
 
     def slack(self, frames: int, now: float) -> float:
         """Return the seconds until the listener has heard this many frames.
