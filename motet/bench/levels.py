@@ -34,6 +34,15 @@ class Level:
     def name(self) -> str:
         return (f"r{self.rate:g}" if self.rate else f"c{self.clients}") + self.kind.name
 
+    def client_starts(self) -> NDArray[np.float64]:
+        """Give the second at which each client of a closed loop sends its first request.
+
+        Listeners to long texts are spread over the warm-up. Had they begun together, their contexts
+        would grow together, and the throughput would depend on where the window falls.
+        """
+        is_long = self.kind.has_listener and (self.kind.characters or self.kind.sentences > 1)
+        return np.linspace(0, self.warmup if is_long else 0, self.clients, endpoint=False)
+
     def arrivals(self, rng: np.random.Generator) -> NDArray[np.float64]:
         """Draw the seconds at which requests arrive: a Poisson process with its expected count.
 

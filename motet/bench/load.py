@@ -52,6 +52,8 @@ class Load:
     seed: int = 0
     drain: float | None = None
     """How many seconds streams may run on after a chain has ended. With None, they finish."""
+    repeats: int = 1
+    """How many times each chain is run, with `seed` and the seeds after it."""
 
     def shares(self, level: Level) -> int:
         """Count the processes that take part. With too many, idle connections would expire."""
@@ -105,13 +107,19 @@ class LoadGenerator:
 
     def run(
         self, chain: Chain, on_progress: Callable[[float], None], server_pid: int | None = None
+    ) -> list[list[Summary]]:
+        """Return each seed's summary of each level. `on_progress` is told a run's seconds."""
+        seeds = range(self._load.seed, self._load.seed + self._load.repeats)
+        return [self._run_once(chain, seed, on_progress, server_pid) for seed in seeds]
+
+    def _run_once(
+        self, chain: Chain, seed: int, on_progress: Callable[[float], None], server_pid: int | None
     ) -> list[Summary]:
-        """Return a summary for each level. `on_progress` is told how many seconds have passed."""
         wait(self._ready)
         start = time.monotonic() + _HEAD_START
         starts = list(itertools.accumulate((mix[0].seconds for mix in chain[:-1]), initial=start))
         futures = [
-            self._pool.submit(_run_process, self._load, chain, starts, process)
+            self._pool.submit(_run_process, replace(self._load, seed=seed), chain, starts, process)
             for process in range(self._load.processes)
         ]
 
@@ -213,7 +221,7 @@ class _Sender:
         order = rng.permutation(len(lines()))[mine]
         self._script: Iterator[TimedText] = itertools.cycle([lines()[index] for index in order])
         self._arrivals: list[float] = (start + level.arrivals(rng))[mine].tolist()
-        self._clients = len(range(level.clients)[mine])
+        self._client_starts: list[float] = (start + level.client_starts())[mine].tolist()
 
     async def run(self, cut_at: float | None) -> None:
         """Return when every stream has ended, or at `cut_at`."""
@@ -221,7 +229,8 @@ class _Sender:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
                 await _sleep_until(self._start)
-                for _ in range(self._clients):
+                for due in self._client_starts:
+                    await _sleep_until(due)
                     tasks.create_task(self._speak_back_to_back())
                 for due in self._arrivals:
                     await _sleep_until(due, exactly=self._level.rate <= _HIGHEST_EXACT_RATE)

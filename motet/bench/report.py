@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 from rich import box
 from rich.console import Console
@@ -13,7 +14,7 @@ from rich.table import Table
 
 from motet.bench.levels import Chain, chain_name
 from motet.bench.load import LoadGenerator
-from motet.bench.summary import Spread, Summary, capacity
+from motet.bench.summary import Spread, Summary, capacity, combine
 from motet.bench.usage import Usage
 
 _LATE_CLIENT_MS = 5.0
@@ -27,6 +28,13 @@ class Result:
 
     name: str
     summaries: list[Summary]
+
+    @classmethod
+    def median(cls, runs: Sequence[Self]) -> Self:
+        """Merge the runs of one load with several seeds."""
+        typical = sorted(runs, key=lambda run: run.throughput)[len(runs) // 2]
+        levels = zip(*(run.summaries for run in runs), strict=True)
+        return cls(typical.name, list(map(combine, levels, typical.summaries)))
 
     @property
     def throughput(self) -> float:
@@ -80,14 +88,18 @@ class Report:
         console = self.console
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task(name, total=sum(mix[0].seconds for mix in chain))
-            summaries = generator.run(
+            by_seed = generator.run(
                 chain, lambda seconds: progress.update(task, completed=seconds), server_pid
             )
-        result = Result(name, summaries)
-        lines = [_line(summary) for summary in summaries]
+        runs = [Result(name, summaries) for summaries in by_seed]
+        result = Result.median(runs)
+        lines = [_line(summary) for summary in result.summaries]
         if name != chain_name(chain):
             lines = [f"{name}:", *(f"  {line}" for line in lines)]
-        if usage := summaries[0].usage:
+        if len(runs) > 1:
+            rates = ", ".join(f"{run.throughput:.1f}" for run in runs)
+            lines.append(f"  These are medians of {len(runs)} seeds, which gave {rates} audio s/s")
+        if usage := result.summaries[0].usage:
             lines.append(f"  {_usage_line(usage, result)}")
         if earlier := next((each for each in self.results if each.name == baseline), None):
             lines.append(f"  {self._compare(result, earlier)}")

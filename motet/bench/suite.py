@@ -54,6 +54,7 @@ class Run:
             "workload": asdict(self.load.workload),
             "processes": self.load.processes,
             "seed": self.load.seed,
+            "repeats": self.load.repeats,
             "drain": self.load.drain,
         }
         limit_ms = SUITES[self.suite].limit_ms

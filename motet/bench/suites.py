@@ -92,6 +92,8 @@ _QWEN = Suite(
         _pcm("c16", (1, 5)),
         *_beside(_pcm("c64", (2, 10), (1, 3)), mp3="@mp3", mp3_sse="@mp3@sse"),
         *_beside(_pcm("c256", (3, 10), (1.5, 4)), cartesia="@cartesia"),
+        # These texts average 420 characters and 30 s, and each is one segment with a long context.
+        StandardLoad("long-c256", "c256@characters=450", (5, 20), (4, 6)),
         *_beside(
             _pcm("c512", (5, 15), (2, 4)),
             plain=_PLAIN,

@@ -1,9 +1,10 @@
 """Turns the outcomes of a level into its figures."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Spread:
     def of(cls, seconds: Iterable[float | None]) -> "Spread | None":
         known = [1000 * value for value in seconds if value is not None]
         return cls(*np.percentile(known, [50, 95, 99, 100]).round(2).tolist()) if known else None
+
+    @classmethod
+    def median(cls, spreads: Iterable["Spread | None"]) -> "Spread | None":
+        known = [astuple(spread) for spread in spreads if spread]
+        return cls(*np.median(known, axis=0).round(2).tolist()) if known else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +140,35 @@ def summarize(
         client_lag_ms=Spread.of(each.sent for each in measured),
         usage=usage,
         seconds=[_second(each) for each in by_second],
+    )
+
+
+def combine(runs: Sequence[Summary], typical: Summary) -> Summary:
+    """Merge the runs of one level. Times and rates become medians, but no fault is lost.
+
+    The cores, each second's figures and the other details are those of the `typical` run.
+    """
+    factors = [each.real_time_factor for each in runs if each.real_time_factor]
+    worst_gap = max(runs, key=lambda each: each.longest_gap_ms)
+    return replace(
+        typical,
+        requests=sum(each.requests for each in runs),
+        completed=sum(each.completed for each in runs),
+        cut=sum(each.cut for each in runs),
+        unanswered=sum(each.unanswered for each in runs),
+        refused=sum(each.refused for each in runs),
+        refused_after_ms=Spread.median(each.refused_after_ms for each in runs),
+        failures=dict(sum((Counter(each.failures) for each in runs), Counter())),
+        failure_details=dict(item for each in runs for item in each.failure_details.items()),
+        first_audio_ms=Spread.median(each.first_audio_ms for each in runs),
+        first_byte_ms=Spread.median(each.first_byte_ms for each in runs),
+        underruns=sum(each.underruns for each in runs),
+        warmup_underruns=sum(each.warmup_underruns for each in runs),
+        longest_gap_ms=worst_gap.longest_gap_ms,
+        first_gap_at_ms=worst_gap.first_gap_at_ms,
+        real_time_factor=statistics.median(factors) if factors else None,
+        audio_seconds_per_second=statistics.median(each.audio_seconds_per_second for each in runs),
+        queue_grew=any(each.queue_grew for each in runs),
     )
 
 

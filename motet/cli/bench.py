@@ -31,6 +31,9 @@ Checkpoint = Annotated[
     typer.Argument(help="The model whose sizes the random weights have."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes arrival times and the order of texts.")]
+Repeats = Annotated[
+    int, typer.Option(min=1, help="Run each load with this many seeds, and report the medians.")
+]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds that a request may take.")]
 ApiKey = Annotated[str | None, typer.Option(help="Sent as a bearer token.")]
 ServerPid = Annotated[
@@ -107,6 +110,7 @@ def bench(
     server_pid: ServerPid = None,
     processes: Processes = None,
     seed: Seed = 0,
+    repeats: Repeats = 1,
 ) -> None:
     """Load-test any OpenAI-style speech server."""
     from motet.bench.levels import parse_levels
@@ -119,8 +123,13 @@ def bench(
     fields = _json_object(body)
     workload = Workload(fields, frame_rate, extra_steps, discard_ms / 1000, sample_rate, raw)
     target = Target.parse(url, api_key)
-    load = Load(target, workload, processes or default_processes(), timeout, seed, drain)
-    setup = {"workload": asdict(workload), "processes": load.processes, "seed": seed}
+    load = Load(target, workload, processes or default_processes(), timeout, seed, drain, repeats)
+    setup = {
+        "workload": asdict(workload),
+        "processes": load.processes,
+        "seed": seed,
+        "repeats": repeats,
+    }
     report = Report(f"{target.host}:{target.port}", setup, limit_ms, json_path, plot)
     with LoadGenerator(load) as generator:
         generator.check(*chains)
@@ -190,6 +199,7 @@ def bench_suite(
     timeout: Timeout = 60,
     processes: Processes = None,
     seed: Seed = 0,
+    repeats: Repeats = 1,
 ) -> None:
     """Start a server on random weights, and measure a family's standard loads."""
     from motet.bench.levels import chain_name
@@ -224,6 +234,6 @@ def bench_suite(
     if drain is None and quick:
         drain = suite.quick_drain
     workload = replace(suite.workload, raw=raw)
-    load = Load(target, workload, processes or default_processes(), timeout, seed, drain)
+    load = Load(target, workload, processes or default_processes(), timeout, seed, drain, repeats)
     title = target.authority if url else model or f"{name}, random weights"
     Run(name, title, load, out, arguments, server_pid).measure(schedule)

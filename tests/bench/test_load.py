@@ -23,7 +23,7 @@ def test_processes_share_the_arrivals_and_chained_levels_are_told_apart(stub):
     load = Load(Target.parse(stub.url), Workload({"plans": plans}), processes=2)
     (chain,) = parse_levels("r200:0:0.3+r40:0.25:0.25")
     with LoadGenerator(load) as generator:
-        first, second = generator.run(chain, lambda seconds: None)
+        ((first, second),) = generator.run(chain, lambda seconds: None)
     assert (first.requests, second.requests, len(stub.requests)) == (60, 10, 80)
     assert len({body["input"] for _, body in stub.requests}) == 60
     assert first.completed + first.refused + first.failures["500"] == 60
@@ -36,8 +36,21 @@ def test_a_light_load_is_left_to_few_processes_so_that_they_keep_their_connectio
     chains = parse_levels("r4:0:0.5,r0.2,r10,r100,c2,c64")
     assert [load.shares(level) for ((level,),) in chains] == [1, 1, 2, 3, 2, 3]
     with LoadGenerator(load) as generator:
-        (summary,) = generator.run(chains[0], lambda seconds: None)
+        ((summary,),) = generator.run(chains[0], lambda seconds: None)
     assert summary.completed == len(stub.requests) == 2
+
+
+def test_each_repeat_of_a_load_has_another_seed(stub):
+    (chain,) = parse_levels("r10:0:0.2")
+    with LoadGenerator(Load(Target.parse(stub.url), Workload(), repeats=3)) as generator:
+        assert len(generator.run(chain, lambda seconds: None)) == 3
+    assert len({body["input"] for _, body in stub.requests}) == 6
+
+
+def test_only_listeners_to_long_texts_start_one_by_one():
+    chains = parse_levels("c4@characters=450,c4,c4@file@characters=450", warmup=2)
+    starts = [level.client_starts().tolist() for ((level,),) in chains]
+    assert starts == [[0, 0.5, 1, 1.5], [0] * 4, [0] * 4]
 
 
 def test_a_mix_is_reported_for_each_kind_and_slow_streams_are_cut(stub):
@@ -51,7 +64,7 @@ def test_a_mix_is_reported_for_each_kind_and_slow_streams_are_cut(stub):
     )
     load = Load(Target.parse(stub.url), Workload(frame_rate=12.5, raw=False), drain=1.5)
     with LoadGenerator(load) as generator:
-        summaries = generator.run((mix,), lambda seconds: None, os.getpid())
+        (summaries,) = generator.run((mix,), lambda seconds: None, os.getpid())
     mp3, words, files, slow, waiting = summaries
     assert [(each.completed, each.cut) for each in summaries] == [
         *((5, 0), (5, 0), (0, 2), (0, 1), (0, 1))

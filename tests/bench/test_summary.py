@@ -3,6 +3,7 @@ import pytest
 from motet.bench.kinds import Kind
 from motet.bench.levels import Level
 from motet.bench.listener import Outcome
+from motet.bench.report import Result
 from motet.bench.summary import capacity, summarize
 
 
@@ -34,6 +35,15 @@ def test_refusals_stand_apart_from_failures_and_say_how_soon_they_came():
     assert (summary.completed, summary.refused, summary.failures) == (4, 1, {"broken": 1})
     assert summary.refused_after_ms.max == 3
     assert summary.seconds[3].refused == 1
+
+
+def test_several_seeds_give_medians_and_a_fault_in_any_of_them_fails_the_load():
+    gap, broken = served(1, 0.01, longest_gap=0.005), Outcome(1, failure="broken")
+    runs = [level_of(1, [0.01] * 3, gap), level_of(1, [0.09] * 9), level_of(1, [0.02] * 2, broken)]
+    (summary,) = Result.median([Result("r1", [run]) for run in runs]).summaries
+    assert (summary.first_audio_ms.p95, summary.audio_seconds_per_second) == (20, 1.6)
+    assert (summary.requests, summary.underruns, summary.failures) == (16, 1, {"broken": 1})
+    assert (summary.longest_gap_ms, summary.passed) == (5, False)
 
 
 @pytest.mark.parametrize(
