@@ -6,6 +6,7 @@ the parent ends, even by SIGKILL, and a thread in the child that waits for that 
 
 import asyncio
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from io import FileIO
 from threading import Thread
+from types import ModuleType
 from typing import Self
 
 from motet.errors import refuse_windows
@@ -92,7 +94,19 @@ def main() -> None:
     settings = pickle.load(sys.stdin.buffer)
     Thread(target=_exit_with_parent, daemon=True).start()
     module, descriptor = sys.argv[1:]
-    import_module(module).main(socket.socket(fileno=int(descriptor)), settings)
+    _import_for_good(module).main(socket.socket(fileno=int(descriptor)), settings)
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Import a module out of the garbage collector's sight, since its objects never die.
+
+    Collections would take a tenth of the time of importing torch.
+    """
+    gc.disable()
+    module = import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
 
 
 def _exit_with_parent() -> None:

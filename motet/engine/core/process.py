@@ -21,7 +21,6 @@ from motet.models.source import names_of
 
 def main(parent: socket.socket, settings: Settings) -> None:
     """Run until the parent ends this process. `motet.engine.child` calls this."""
-    gc.freeze()  # Otherwise each full collection walks through all that torch has imported.
     link = Link(parent)
     logging.getLogger("motet").addHandler(_LogToParent(link))
     logging.getLogger("motet").setLevel(logging.INFO)
