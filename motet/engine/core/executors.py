@@ -186,7 +186,8 @@ class CudaGraphExecutor(EagerExecutor[Shape]):
         with torch.cuda.stream(self._stream):
             inputs = torch.from_numpy(values).to(self._device)
             torch.cuda.empty_cache()  # During a capture, torch cannot reclaim cached memory.
-            graph.capture_begin(self._pool)
+            # The relaxed mode lets a kernel's first launch load its code.
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 output = self._function(shape, inputs)
             finally:  # If a kernel does not fit this GPU, the engine goes on with torch's kernels.
