@@ -190,6 +190,7 @@ class TritonBackend(GpuBackend):
 
         from motet.kernels.cuda.chips import chip
         from motet.kernels.cuda.fused import fused
+        from motet.kernels.cuda.launch import hash_triton_in_background
 
         try:
             chip()
@@ -198,6 +199,7 @@ class TritonBackend(GpuBackend):
                 "Triton cannot build its launcher, which needs a C compiler and Python's headers "
                 "(apt install gcc python3-dev) and a writable TRITON_CACHE_DIR"
             ) from error
+        hash_triton_in_background()
         self.kernels = fused("fp8" if settings.quantize == "fp8" else "none", settings.attention)
         self.codec_kernels = fused()
 

@@ -8,21 +8,22 @@ anything.
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from threading import Event, Thread
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.cache import triton_key
 
 from motet.kernels.cuda.chips import chip
 from motet.kernels.suite import KernelError
 
-_pool = ContextVar[Executor | None]("pool", default=None)
+_only_compile = ContextVar("only_compile", default=False)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
@@ -41,10 +42,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object)
 
 @contextmanager
 def compile_ahead(threads: int | None = None) -> Iterator[None]:
-    """Compile and load the kernels that the block launches, in parallel, and do not run them."""
-    with ThreadPoolExecutor(threads or os.cpu_count()) as pool, ExitStack() as compiling:
-        compiling.callback(_pool.reset, _pool.set(pool))
-        compiling.enter_context(triton.AsyncCompileMode(_Loading(pool)))
+    """Compile and load the kernels that the block launches, in parallel, and do not run them.
+
+    The threads begin when the block ends. Triton's front end holds the GIL, so beside them each
+    torch operation in the block would wait for it, and they would soon run out of work.
+    """
+    listed = Event()
+    pool = _Compilers(threads or os.cpu_count(), initializer=listed.wait)
+    with pool, ExitStack() as compiling:
+        compiling.callback(_only_compile.reset, _only_compile.set(True))
+        compiling.enter_context(triton.AsyncCompileMode(pool))
+        compiling.callback(listed.set)
         yield
         try:
             compiling.close()  # Waits for the compilations, and raises the first one's failure.
@@ -54,18 +62,20 @@ def compile_ahead(threads: int | None = None) -> Iterator[None]:
 
 
 def compiling_ahead() -> bool:
-    return _pool.get() is not None
+    return _only_compile.get()
 
 
-@dataclass
-class _Loading(Executor):
-    """Runs Triton's compilations on `pool`, and loads each kernel on the thread that compiled it.
+def hash_triton_in_background() -> None:
+    """Start on the key of Triton's cache. It hashes the whole compiler, in about half a second."""
+    Thread(target=triton_key).start()
+
+
+class _Compilers(ThreadPoolExecutor):
+    """Runs Triton's compilations, and loads each kernel on the thread that compiled it.
 
     Triton would load it at its first launch, one kernel at a time. Version 3.6 runs the C compiler
-    then, once for each signature.
+    then, to build a launcher.
     """
-
-    pool: Executor
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def compile_and_load() -> Any:
@@ -75,7 +85,7 @@ class _Loading(Executor):
                     kernel[1, 1, 1]  # Giving it a grid loads it, and launches nothing.
             return kernel
 
-        return self.pool.submit(compile_and_load)
+        return super().submit(compile_and_load)
 
 
 def _summary(error: Exception) -> str:
