@@ -91,6 +91,8 @@ def launch_codec(kernels):
     frames = Frames(**columns, state=empty(9, layout.size))
     kernels.residual_unit(*narrow, None)(Signal(*empty(2, 64 * 640, 192)), frames)
     depthwise(empty(128, 1024), frames)
+    attend = kernels.attention(12, 12, rope_table(9, 64, 1e4, INTS.device), window=250, rate=2)
+    attend(empty(128, 2304), empty(9, 2, 282, 12, 64), frames)
     for tile in fullest(tiles._CONV_IN_ONE_WAVE) if torch.bfloat16 == DTYPE else ():
         with patch.object(tiles, "conv_tile", return_value=tile):
             wide(empty(512, 768), frames)
@@ -102,7 +104,7 @@ with compile_ahead():
         launches(fused())
 
 functions = [matmul.vector, matmul.tiled, matmul.sum_squares, embedding._embed, sampler._sample]
-functions += [attention._attention, attention.vector_attention]
+functions += [attention._attention, attention.vector_attention, attention.chunk_attention]
 functions += [conv._conv, history._depthwise, history._remember]
 functions += [matmul.resident] if torch.bfloat16 == DTYPE else []
 for function in functions:

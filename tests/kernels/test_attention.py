@@ -7,7 +7,7 @@ from motet.kernels.cuda.attention import TritonAttention
 from motet.kernels.cuda.fused import fused
 from motet.kernels.reference.attention import Attention, HeadNorm, rope_table
 from motet.kernels.rows import Rows
-from tests.kernels.batches import CUDA, DEVICE, assert_close, ints, lengthy, normal
+from tests.kernels.batches import CUDA, DEVICE, assert_close, frames_of, ints, lengthy, normal
 
 SPARE = 3
 # Each batch lists (slot, length): prefill, a mixture, then decoding.
@@ -28,13 +28,14 @@ def check(kind, heads, kv_heads, head_dim, dtype, *, page, paged, norm, batches=
     cache = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)[:, 1]
     twin_cache, lengths = cache.float().clone(), [0] * SPARE
     for batch in batches:
-        entries = [(slot, lengths[slot] + i) for slot, length in batch for i in range(length)]
+        chunks = [(slot, lengths[slot], length) for slot, length in batch] + [(SPARE, 0, 1)] * 2
         for slot, length in batch:
             lengths[slot] += length
-        slots, at = map(ints, zip(*entries, (SPARE, 0), (SPARE, 0), strict=True))
-        distinct, real = len(entries) == len(batch), len(entries) * rate
+        frames = frames_of(chunks, state=None)
+        slots, at, real = frames.slots, frames.positions, (len(frames.slots) - 2) * rate
+        rows = Rows(slots=slots, positions=at, table=table, distinct=len(slots) == len(chunks))
         qkv = normal(len(slots) * rate, 16 + (heads + 2 * kv_heads) * head_dim, dtype=dtype)[:, 16:]
-        found = ours(qkv, cache, Rows(slots=slots, positions=at, table=table, distinct=distinct))
+        found = ours(qkv, cache, frames if "window" in options else rows)
         unpadded = Rows(slots=slots[:-2], positions=at[:-2], table=table)
         assert_close(found[:real], twin(qkv[:real].float(), twin_cache, unpadded), dtype)
         assert found.isfinite().all()
@@ -57,6 +58,12 @@ def test_keys_that_are_dealt_into_parts_give_the_same(parts, dtype, monkeypatch)
 def test_a_window_slides_round_its_ring(window, rate, dtype):
     options = {"window": window, "rate": rate, "paged": False, "norm": False}
     check(TritonAttention, 1, 1, 16, dtype, page=window + 5 * rate - 1, **options)
+
+
+def test_a_chunk_of_several_programs_attends_to_itself_and_to_a_long_ring(dtype):
+    options = {"window": 41, "rate": 2, "paged": False, "norm": True}
+    batches = [[(0, 16)], [(1, 1), (0, 11)], [(0, 9)], [(0, 2)]]
+    check(TritonAttention, 2, 1, 12, dtype, page=41 + 16 * 2 - 1, batches=batches, **options)
 
 
 def test_a_short_context_in_one_page_matches_its_twin(dtype):

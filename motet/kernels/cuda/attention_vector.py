@@ -6,10 +6,10 @@ import triton.language as tl
 from motet.kernels.cuda.launch import await_inputs, pause, release_next
 from motet.kernels.cuda.pages import fetch_ahead, located
 from motet.kernels.cuda.rope import read_heads, read_turns, rotated
+from motet.kernels.cuda.softmax import LOG2_E
 
 HELD = tl.constexpr(8)
 """A thread holds a part of this many keys at once."""
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
