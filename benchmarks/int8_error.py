@@ -31,7 +31,7 @@ def logits(folder: Path, ids: Tensor, kernels: Kernels) -> Tensor:
     weights, placement = Weights(folder, HOST).under("model"), Placement(kernels=kernels)
     decoder = Decoder(config, weights, placement)
     table = weights.take("embed_tokens.weight", *weights.shape("embed_tokens.weight"))
-    head = placement.linear(table, norm=decoder.norm_weight, rms_eps=config.eps)
+    head = placement.linear(table, norm=decoder.norm.weight, rms_eps=config.eps)
     positions = torch.arange(TOKENS, dtype=torch.int32)
     cache = torch.zeros(config.layers, 1, *config.page_shape(TOKENS)).unbind()
     return head.read(decoder(table[ids], Rows(slots=positions * 0, positions=positions), cache))

@@ -85,7 +85,7 @@ def step_of(model, sampling, placement, rows, context):
     table = torch.randperm(rows * pages, **ints).view(rows, pages)
     where = Rows(slots=own, positions=torch.full_like(own, context), table=table, distinct=True)
     ids = torch.randint(1024, (rows, model.columns), **ints)
-    return partial(model.step, Batch(where, ids, own, slots, cache))
+    return partial(model.step, Batch(where, ids, own, slots, cache, table[:, -1].clone()))
 
 
 def decode_of(loaded, placement, frames):

@@ -12,12 +12,13 @@ from torch import Tensor
 from motet.engine.core import startup
 from motet.engine.core.backends import Backend, choose_backend
 from motet.engine.settings import Settings
+from motet.kernels.reference.bookkeeping import OWN
 from motet.kernels.reference.replay import Replay
 from motet.kernels.reference.sampler import Sampler, SamplingBatch
-from motet.kernels.rows import MAX_CHUNK, UNENDED, Frames
+from motet.kernels.rows import MAX_CHUNK, UNENDED, Frames, Rows
 from motet.kv_cache.pages import Pages
 from motet.models import registry
-from motet.models.model import OWN, Batch, Codec, Model
+from motet.models.model import Batch, Codec, Model
 from motet.models.prompt import Prompt, Prompter, Sampling, Script
 from motet.models.slots import Slots
 from motet.models.source import Source
@@ -113,9 +114,9 @@ def _step(backend: Backend, model: Model, prompt: Prompt, sampling: Sampling, st
     model.admit(record, prompt, sampling)
 
     def step(slot: Tensor, positions: Tensor, ids: Tensor, decoding: int) -> None:
-        page = slot * pages_each + positions // page_size
-        rows = pages.rows(slot, positions, page, distinct=decoding == len(slot))
-        model.step(Batch(rows, ids, slot[:decoding], slots, pages.layers))
+        page, distinct = slot * pages_each + positions // page_size, decoding == len(slot)
+        rows = Rows(slots=slot, positions=positions, table=pages.table, distinct=distinct)
+        model.step(Batch(rows, ids, slot[:decoding], slots, pages.layers, page))
 
     everyone = torch.arange(streams, dtype=torch.int32, device=device)
     positions = torch.arange(length, dtype=torch.int32, device=device).roll(1)

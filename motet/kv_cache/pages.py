@@ -4,9 +4,6 @@ import copy
 from typing import Self
 
 import torch
-from torch import Tensor
-
-from motet.kernels.rows import Rows
 
 
 class Pages:
@@ -32,8 +29,3 @@ class Pages:
         other = copy.copy(self)
         other.table = torch.zeros_like(self.table)
         return other
-
-    def rows(self, slots: Tensor, positions: Tensor, pages: Tensor, distinct: bool) -> Rows:
-        """Write each row's page into its slot's table, so that tables grow inside the graph."""
-        self.table[slots, positions // self.page_size] = pages
-        return Rows(slots=slots, positions=positions, table=self.table, distinct=distinct)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from motet.kernels.reference.bookkeeping import Bookkeeping, Outcome, Progress
 from motet.kernels.reference.sampler import SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 from motet.models.clip_encoder import ClipEncoder
@@ -15,10 +16,6 @@ from motet.models.layers.decoder import Decoder
 from motet.models.placement import HOST
 from motet.models.prompt import Prompt, Sampling
 from motet.models.slots import Field, Record, Slots
-
-OWN = -2
-"""In a batch's row, this stands for the id that the slot's last step produced. The host may not
-know that id yet."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +27,8 @@ class Batch:
     decode: Tensor  # [batch] int32: the slots of the rows that sample; padding has the spare slot
     slots: Slots
     cache: Sequence[Tensor]  # one for each layer
-
-
-@dataclass(frozen=True)
-class Outcome:
-    row: Tensor  # [batch, columns] int32, the next input
-    codes: Tensor  # [batch, codebooks] int32, as the codec takes them
-    has_frame: Tensor  # [batch] bool: `codes` is a frame
-    done: Tensor  # [batch] bool: this was the last step
+    pages: Tensor | None = None
+    """[rows] int32: each row's page, if the table of `rows` may not have it yet."""
 
 
 class Model(ABC):
@@ -49,6 +40,7 @@ class Model(ABC):
     """
 
     backbone: Decoder
+    bookkeeping: Bookkeeping
     columns: int
     codebooks: int
     own_fields: Sequence[Field] = ()
@@ -86,15 +78,12 @@ class Model(ABC):
 
         Those are the fields of an `Outcome`, and a flag that is set if the output was NaN.
         """
-        slots, slot = batch.slots, batch.decode
-        ids = torch.where(batch.ids == OWN, slots["row"][batch.rows.slots], batch.ids)
-        x = self.backbone(self.embed(ids, batch.rows.slots, slots), batch.rows, batch.cache)
+        rows, slots, slot = batch.rows, batch.slots, batch.decode
+        progress, page_size = Progress(slots["row"], slots["step"]), batch.cache[0].shape[2]
+        ids = self.bookkeeping.begin(progress, batch.ids, rows, batch.pages, page_size)
+        x = self.backbone(self.embed(ids, rows.slots, slots), rows, batch.cache)
         hidden = self.backbone.norm(x.values[: len(slot)])
-        outcome = self.sample(hidden, slot, slots)
-        slots["row"][slot] = outcome.row
-        slots["step"][slot] += 1
-        flags = torch.stack([outcome.has_frame, outcome.done, hidden[:, 0].isnan()], dim=1)
-        return torch.cat([outcome.row, outcome.codes, flags.int()], dim=1)
+        return self.bookkeeping.end(progress, slot, self.sample(hidden, slot, slots), hidden[:, 0])
 
 
 def sampling_batch(stage: str, slot: Tensor, slots: Slots) -> SamplingBatch:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from motet.kernels.reference.linear import Activation, Linear
+from motet.kernels.reference.norm import Norm
 from motet.kernels.suite import Kernels
+from motet.models.checkpoint import Weights
 
 HOST = torch.device("cpu")
 
@@ -32,6 +34,10 @@ class Placement:
             return self.kernels.embedding([text, *audio], self.device)
         words, codes = self.kernels.embedding([text], self.device), self.kernels.embedding(audio)
         return lambda ids: words(ids[:, :1]) + codes(ids[:, 1:])
+
+    def layer_norm(self, weights: Weights, width: int, eps: float) -> Norm:
+        weight, bias = (weights.take(name, width, dtype=self.dtype) for name in ("weight", "bias"))
+        return self.kernels.norm(weight, bias, eps)
 
     def linear(
         self,

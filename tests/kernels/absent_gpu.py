@@ -11,13 +11,24 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from motet.kernels.cuda import attention, conv, embedding, history, matmul, sampler, tiles
+from motet.kernels.cuda import (
+    attention,
+    bookkeeping,
+    conv,
+    embedding,
+    history,
+    matmul,
+    norm,
+    sampler,
+    tiles,
+)
 from motet.kernels.cuda.fused import fused
 from motet.kernels.cuda.launch import compile_ahead
 from motet.kernels.reference.attention import HeadNorm, rope_table
+from motet.kernels.reference.bookkeeping import Outcome, Progress
 from motet.kernels.reference.conv import Signal, Snake
 from motet.kernels.reference.linear import Hidden
-from motet.kernels.reference.sampler import SamplingBatch
+from motet.kernels.reference.sampler import Ending, SamplingBatch
 from motet.kernels.rows import Frames, Rows, StateLayout
 
 CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
@@ -69,13 +80,18 @@ def launch_matmuls(kernels):
 
 def launch_step(kernels):
     kernels.embedding([empty(2048, 2048)] * 16)(empty(64, 16, dtype=torch.int32))
-    norm = HeadNorm(*empty(2, 128, dtype=torch.float32), 1e-6)
-    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, INTS.device), norm=norm)
+    gains = HeadNorm(*empty(2, 128, dtype=torch.float32), 1e-6)
+    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, INTS.device), norm=gains)
     for count in (1, 8):
         rows = Rows(slots=INTS[:count], positions=INTS[:count], table=INTS[None], distinct=True)
         attend(empty(count, 4096), empty(9, 2, 8, 8, 128), rows)
     logits = empty(64, 1, 2048, dtype=torch.float32)
-    kernels.sampler()(logits, SamplingBatch(INTS, logits[:, 0, :4], INTS.long(), INTS), 0)
+    batch, seen = SamplingBatch(INTS, logits[:, 0, :4], INTS.long(), INTS), logits.byte()
+    kernels.sampler().lead(logits[:, 0], batch, seen, Ending(7, 2), INTS, empty(2048, 1024))
+    hidden = kernels.norm(empty(2048), empty(2048), 1e-6)(empty(64, 2048))
+    ids, books = empty(64, 17, dtype=torch.int32), kernels.bookkeeping()
+    books.begin(Progress(ids, INTS), ids, rows, INTS, page_size=8)
+    books.end(Progress(ids, INTS), INTS, Outcome(ids, ids, INTS > 0, INTS > 0), hidden[:, 0])
 
 
 def launch_codec(kernels):
@@ -105,6 +121,7 @@ with compile_ahead():
 
 functions = [matmul.vector, matmul.tiled, matmul.sum_squares, embedding._embed, sampler._sample]
 functions += [attention._attention, attention.vector_attention, attention.chunk_attention]
+functions += [norm._norm, bookkeeping._begin_step, bookkeeping._end_step]
 functions += [conv._conv, history._depthwise, history._remember]
 functions += [matmul.resident] if torch.bfloat16 == DTYPE else []
 for function in functions:

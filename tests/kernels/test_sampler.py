@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from motet.kernels.reference.sampler import Sampler, SamplingBatch
+from motet.kernels.reference.sampler import Ending, Sampler, SamplingBatch
 from tests.kernels.batches import CUDA, DEVICE, SETTINGS, batch_of, ints, normal
 
 
@@ -36,6 +36,20 @@ def test_the_drawn_id_is_stored_and_embedded(fused, dtype):
     embedded = fused.and_embed(logits, sampling, 1, found[:, 1], table)
     assert torch.equal(embedded, Sampler().and_embed(logits, sampling, 1, expected[:, 1], table))
     assert torch.equal(found, expected)
+
+
+def test_a_leading_draw_is_marked_as_seen_and_cannot_end_a_stream_too_early(fused, dtype):
+    sampling, ending = batch_of(SETTINGS[:4], slots=[2, 0, 3]), Ending(id=30, least_steps=2)
+    sampling.steps.copy_(ints([1, 0, 2, 0]))
+    logits, table = normal(3, 34), normal(34, 12, dtype=dtype)
+    logits[:, ending.id] = 100
+    earlier, results = normal(4, 1, 37) > 0, []
+    for sampler in (fused, Sampler()):
+        seen, out = earlier.to(torch.uint8)[..., :34], ints([[-1] * 2] * 3)[:, 1]
+        results.append((out, seen, sampler.lead(logits, sampling, seen, ending, out, table)))
+        assert (out == ending.id).tolist() == [True, False, False]
+        assert seen[sampling.slots, 0, out].all()
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's numpy

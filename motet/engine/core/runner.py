@@ -12,9 +12,11 @@ from motet.engine.core.executors import EagerExecutor, Inline, Pending, buckets,
 from motet.engine.core.scheduler import ScheduledBatch
 from motet.engine.core.stream import Stream
 from motet.errors import StartupError
+from motet.kernels.reference.bookkeeping import OWN
+from motet.kernels.rows import Rows
 from motet.kv_cache.pages import Pages
 from motet.kv_cache.pool import SPARE_PAGE
-from motet.models.model import OWN, Batch, Model
+from motet.models.model import Batch, Model
 from motet.models.prompt import Ids
 from motet.models.slots import Slots, upload
 
@@ -176,7 +178,6 @@ class Runner:
     def _step(self, shape: StepShape, values: Tensor) -> Tensor:
         slots, positions, pages, decode = values[: 4 * shape.rows].view(4, -1)
         ids = values[4 * shape.rows :].view(shape.rows, -1)
-        rows = self.pages.rows(slots, positions, pages, distinct=not shape.prefill)
-        return self.model.step(
-            Batch(rows, ids, decode[: shape.decode], self.slots, self.pages.layers)
-        )
+        table, cache = self.pages.table, self.pages.layers
+        rows = Rows(slots=slots, positions=positions, table=table, distinct=not shape.prefill)
+        return self.model.step(Batch(rows, ids, decode[: shape.decode], self.slots, cache, pages))

@@ -6,11 +6,13 @@ from typing import Literal
 
 from motet.errors import StartupError
 from motet.kernels.cuda.attention import TritonAttention
+from motet.kernels.cuda.bookkeeping import TritonBookkeeping
 from motet.kernels.cuda.chips import chip
 from motet.kernels.cuda.conv import TritonConv, TritonResidualUnit
 from motet.kernels.cuda.embedding import TritonEmbedding
 from motet.kernels.cuda.history import TritonDepthwiseConv
 from motet.kernels.cuda.linear import Fp8Linear, TritonLinear
+from motet.kernels.cuda.norm import TritonNorm
 from motet.kernels.cuda.sampler import TritonSampler
 from motet.kernels.suite import Kernels
 
@@ -22,12 +24,14 @@ def fused(
         raise StartupError("--quantize fp8 needs an Ada or Hopper GPU, or a later one.")
     kernels = Kernels(
         linear=Fp8Linear if quantize == "fp8" else TritonLinear,
+        norm=TritonNorm,
         embedding=TritonEmbedding,
         attention=TritonAttention,
         conv=TritonConv,
         depthwise_conv=TritonDepthwiseConv,
         residual_unit=TritonResidualUnit,
         sampler=TritonSampler,
+        bookkeeping=TritonBookkeeping,
     )
     if attention == "auto":
         return kernels

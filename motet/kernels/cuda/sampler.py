@@ -7,7 +7,7 @@ from torch import Tensor
 
 from motet.kernels.cuda.launch import await_inputs, compiling_ahead, computed, launch, release_next
 from motet.kernels.reference import sampler
-from motet.kernels.reference.sampler import Sampler, SamplingBatch
+from motet.kernels.reference.sampler import Ending, Sampler, SamplingBatch
 
 GREEDY_BELOW = tl.constexpr(sampler.GREEDY_BELOW)
 GOLDEN = tl.constexpr(sampler.GOLDEN % 2**64)
@@ -83,8 +83,11 @@ def _sample(
     embedded: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
+    END: tl.constexpr,
+    LEAST_STEPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """END and LEAST_STEPS are the `Ending` of `Sampler.lead`, and None for the other methods."""
     release_next(PDL)
     row, column = tl.program_id(0), tl.program_id(1)
     ids = tl.arange(0, triton.next_power_of_2(VOCAB))
@@ -102,10 +105,11 @@ def _sample(
 
     logits += row * logit_strides[0] + column * logit_strides[1]
     scores = tl.load(logits + ids, ids < VOCAB, -float("inf"))
+    if END is not None:
+        scores = tl.where((ids == END) & (step < LEAST_STEPS), -float("inf"), scores)
     if seen is not None:
-        marks = tl.load(
-            seen + slot * seen_strides[0] + column * seen_strides[1] + ids, ids < VOCAB, 0
-        )
+        seen += slot * seen_strides[0] + column * seen_strides[1]
+        marks = tl.load(seen + ids, ids < VOCAB, 0)
         penalty = tl.load(settings + 3)
         penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(marks != 0, penalised, scores)
@@ -122,6 +126,8 @@ def _sample(
     chosen = tl.min(tl.where(_wins(noisy, scores, floor, top_k), ids, VOCAB - 1))
 
     tl.store(out + row * out_stride + column, chosen)
+    if END is not None:
+        tl.store(seen + chosen, 1)
     if table is not None:
         d = tl.arange(0, triton.next_power_of_2(WIDTH))
         found = tl.load(table + chosen * WIDTH + d, d < WIDTH)
@@ -143,6 +149,19 @@ class TritonSampler(Sampler):
         self._launch(logits[:, None], sampling, channel, None, out, table, embedded)
         return embedded
 
+    def lead(
+        self,
+        logits: Tensor,
+        sampling: SamplingBatch,
+        seen: Tensor,
+        ending: Ending,
+        out: Tensor,
+        table: Tensor,
+    ) -> Tensor:
+        embedded = table.new_empty(len(logits), table.shape[1])
+        self._launch(logits[:, None], sampling, 0, seen, out, table, embedded, ending)
+        return embedded
+
     def _launch(
         self,
         logits: Tensor,
@@ -152,6 +171,7 @@ class TritonSampler(Sampler):
         out: Tensor,
         table: Tensor | None,
         embedded: Tensor | None,
+        ending: Ending | None = None,
     ) -> None:
         if compiling_ahead():
             out.zero_()  # the kernel will not run, and callers use the result as an index
@@ -164,5 +184,7 @@ class TritonSampler(Sampler):
             *(tuple(field.stride(0) for field in by_slot), channel, table, embedded),
             WIDTH=0 if table is None else table.shape[1],
             VOCAB=logits.shape[2],
+            END=ending and ending.id,
+            LEAST_STEPS=ending and ending.least_steps,
             num_warps=8,
         )

@@ -1,11 +1,30 @@
-"""The RMS norm, in a third of the operations that torch's own takes on a CPU."""
+"""The norms that no matmul takes in."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
+class Norm:
+    """A layer norm if it has a bias, and an RMS norm if it has none."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, eps: float) -> None:
+        self.weight = weight
+        self.bias = bias
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` is [rows, width], with strided rows."""
+        if self.bias is None:
+            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
 class RmsNorm:
-    """Over the last axis, of `width` entries. It is computed in float32."""
+    """The RMS norm over the last axis, of `width` entries. It is computed in float32.
+
+    On a CPU it takes a third of the operations that torch's own does.
+    """
 
     def __init__(
         self, width: int, eps: float, weight: Tensor | float, device: torch.device

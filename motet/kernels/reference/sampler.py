@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +52,13 @@ class SamplingBatch:
         return self._noises[channel, vocab]
 
 
+class Ending(NamedTuple):
+    """The id that ends a stream. It is barred until the stream has done `least_steps`."""
+
+    id: int
+    least_steps: int
+
+
 def _mix(z: Tensor) -> Tensor:
     z = (z ^ (z >> 30) & (1 << 34) - 1) * MIX_1  # masked, since torch's shift keeps the sign
     return (z ^ (z >> 27) & (1 << 37) - 1) * MIX_2
@@ -96,4 +104,23 @@ class Sampler:
     ) -> Tensor:
         """Sample from [batch, vocab] into the strided `out` [batch], and give `table[out]`."""
         out.copy_(self(logits[:, None], sampling, channel)[:, 0])
+        return table[out]
+
+    def lead(
+        self,
+        logits: Tensor,
+        sampling: SamplingBatch,
+        seen: Tensor,
+        ending: Ending,
+        out: Tensor,
+        table: Tensor,
+    ) -> Tensor:
+        """Do as `and_embed` for channel 0, whose ids are penalised and can end the stream.
+
+        The sampled id is marked in `seen` [slots, 1, vocab]. `logits` may be overwritten.
+        """
+        too_early = sampling.steps[sampling.slots] < ending.least_steps
+        logits[:, ending.id].masked_fill_(too_early, -torch.inf)
+        out.copy_(self(logits[:, None], sampling, 0, seen)[:, 0])
+        seen[sampling.slots, 0, out] = seen.new_ones(())
         return table[out]

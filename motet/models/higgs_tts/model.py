@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from motet.kernels.reference.bookkeeping import Outcome
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.higgs_tts.codec import HiggsCodec, read_codebooks
 from motet.models.higgs_tts.config import CODEC, Config
 from motet.models.higgs_tts.encoder import HiggsClipEncoder
 from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.model import Loaded, Model, Outcome, sampling_batch
+from motet.models.model import Loaded, Model, sampling_batch
 from motet.models.placement import Placement
 from motet.models.prompt import NONE
 from motet.models.slots import Slots
@@ -32,6 +33,7 @@ class HiggsModel(Model):
         self.backbone = Decoder(
             DecoderConfig.read(config.backbone, config.context), w.under("body"), placement
         )
+        self.bookkeeping = placement.kernels.bookkeeping()
         rope = self.backbone.rope
         rope.copy_(rope.to(placement.dtype))  # The model was trained with rounded angles.
 

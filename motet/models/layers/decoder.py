@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from motet.kernels.reference.attention import HeadNorm, rope_table
@@ -109,7 +108,8 @@ class Decoder:
         chain = [part for n in self.layers for part in (n.qkv, n.out, n.gate_up, n.down)]
         for linear, following in pairwise(chain):
             linear.following = following
-        self.norm_weight = weights.take("norm.weight", config.hidden, dtype=placement.dtype)
+        gains = weights.take("norm.weight", config.hidden, dtype=placement.dtype)
+        self.norm = placement.kernels.norm(gains, None, config.eps)
         self._replay = placement.kernels.replay()
 
     def __call__(
@@ -125,6 +125,3 @@ class Decoder:
         for layer, pages in zip(self.layers, cache, strict=True):
             hidden, qkv = layer(hidden, rows, pages, qkv), None
         return hidden
-
-    def norm(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[1:], self.norm_weight, self.config.eps)

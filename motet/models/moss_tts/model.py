@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from motet.kernels.reference.bookkeeping import Outcome
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.layers.decoder import Decoder, DecoderConfig
 from motet.models.layers.delay import DelayedCodebooks
-from motet.models.model import Loaded, Model, Outcome, sampling_batch
+from motet.models.model import Loaded, Model, sampling_batch
 from motet.models.moss_tts.codec import load_codec
 from motet.models.moss_tts.config import Config
 from motet.models.placement import HOST, Placement
@@ -31,6 +32,7 @@ class MossModel(Model):
         self._tokens, self._pad = tokens, pad = config.tokens, config.pad
         shape = DecoderConfig.read(config.backbone, config.context)
         self.backbone = Decoder(shape, w.under("language_model"), placement)
+        self.bookkeeping = placement.kernels.bookkeeping()
 
         def table(name: str, entries: int, device: torch.device = placement.device) -> Tensor:
             return w.on(device).take(f"{name}.weight", entries, shape.hidden, dtype=placement.dtype)

@@ -3,22 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from motet.kernels.rows import Rows
 from motet.models.checkpoint import Weights
 from motet.models.moss_tts.config import TransformerConfig
 from motet.models.placement import Placement
-
-
-class LayerNorm:
-    def __init__(self, w: Weights, width: int, placement: Placement) -> None:
-        self.weight = w.take("weight", width, dtype=placement.dtype)
-        self.bias = w.take("bias", width, dtype=placement.dtype)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, eps=1e-5)
 
 
 class Layer:
@@ -34,13 +24,13 @@ class Layer:
         out = w.take("self_attn.out_projs.0.weight", c.width, c.width)
         down = w.take("linear2.weight", c.width, c.mlp)
 
-        self.first_norm = LayerNorm(w.under("norm1"), c.width, placement)
+        self.first_norm = placement.layer_norm(w.under("norm1"), c.width, eps=1e-5)
         self.qkv = placement.linear(torch.cat([qk, v]))
         self.attend = placement.kernels.attention(
             c.heads, c.heads, rope, window=c.window, rate=c.rate
         )
         self.out = placement.linear(out * w.take("layer_scale_1.scale", c.width)[:, None])
-        self.second_norm = LayerNorm(w.under("norm2"), c.width, placement)
+        self.second_norm = placement.layer_norm(w.under("norm2"), c.width, eps=1e-5)
         self.up = placement.linear(w.take("linear1.weight", c.mlp, c.width), activation="gelu")
         self.down = placement.linear(down * w.take("layer_scale_2.scale", c.width)[:, None])
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from motet.kernels.reference.conv import Snake
@@ -39,9 +38,7 @@ class ConvNeXtUp:
             w.take("dwconv.conv.bias", width, dtype=placement.dtype),
             rate=rate * ratio,
         )
-        self.norm = [
-            w.take(f"norm.{part}", width, dtype=placement.dtype) for part in ("weight", "bias")
-        ]
+        self.norm = placement.layer_norm(w.under("norm"), width, eps=1e-6)
         self.widen = placement.linear(
             w.take("pwconv1.weight", 4 * width, width),
             w.take("pwconv1.bias", 4 * width),
@@ -55,8 +52,7 @@ class ConvNeXtUp:
 
     def __call__(self, x: Tensor, frames: Frames) -> Tensor:
         x = self.up(x).view(-1, x.shape[1])
-        y = F.layer_norm(self.mix(x, frames), x.shape[1:], self.norm[0], self.norm[1], eps=1e-6)
-        return self.narrow(self.widen(y), residual=x)
+        return self.narrow(self.widen(self.norm(self.mix(x, frames))), residual=x)
 
 
 class QwenCodec(Codec):
@@ -88,7 +84,7 @@ class QwenCodec(Codec):
         self.leave = placement.linear(
             t.take("output_proj.weight", width, hidden),
             t.take("output_proj.bias", width),
-            norm=self.transformer.norm_weight,
+            norm=self.transformer.norm.weight,
             rms_eps=config.eps,
         )
 

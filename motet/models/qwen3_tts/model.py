@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from motet.kernels.reference.bookkeeping import Outcome
+from motet.kernels.reference.sampler import Ending
 from motet.models.checkpoint import OpenWeights, Weights
 from motet.models.layers.decoder import Decoder, DecoderConfig
-from motet.models.model import Loaded, Model, Outcome, sampling_batch
+from motet.models.model import Loaded, Model, sampling_batch
 from motet.models.placement import Placement
 from motet.models.prompt import NONE, Prompt, Sampling
 from motet.models.qwen3_tts.codec import QwenCodec
@@ -38,6 +40,7 @@ class QwenTTS(Model):
         self.backbone = Decoder(
             DecoderConfig.read(c, c["max_position_embeddings"]), w.under("model"), placement
         )
+        self.bookkeeping = placement.kernels.bookkeeping()
 
         text = w.on(placement.offload_device).take(
             "model.text_embedding.weight", c["text_vocab_size"], text_width, dtype=placement.dtype
@@ -82,18 +85,20 @@ class QwenTTS(Model):
         return self.text_out(self.text_in(self.text(ids[:, :1])), residual=audio)
 
     def sample(self, hidden: Tensor, slot: Tensor, slots: Slots) -> Outcome:
-        logits = self.head(hidden)
-        logits[:, self.end].masked_fill_(slots["step"][slot] < LEAST_FRAMES, -torch.inf)
-        first = self.sampler(
-            logits[:, None], sampling_batch("main", slot, slots), 0, slots["seen"]
-        )[:, 0]
-        speaking = first != self.end
-        slots["seen"][:, 0][slot, first] = speaking.view(torch.uint8)
-
-        row = first.new_full((len(slot), self.columns), NONE)  # the text id is fed by the host
-        row[:, 1] = first
-        self.predictor(hidden, row[:, 1:], sampling_batch("secondary", slot, slots))
-        return Outcome(row, codes=row[:, 1:], has_frame=speaking, done=~speaking)
+        row = slot.new_empty(len(slot), self.columns)
+        codes, main = row[:, 1:], sampling_batch("main", slot, slots)
+        first = self.sampler.lead(
+            self.head(hidden),
+            main,
+            slots["seen"],
+            Ending(self.end, LEAST_FRAMES),
+            codes[:, 0],
+            self.predictor.tables[0],
+        )
+        self.predictor(hidden, first, codes, sampling_batch("secondary", slot, slots))
+        row[:, 0] = NONE  # The host feeds the text id.
+        done = codes[:, 0] == self.end
+        return Outcome(row, codes, has_frame=~done, done=done)
 
 
 def load(

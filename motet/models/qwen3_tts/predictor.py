@@ -42,21 +42,21 @@ class Predictor:
             weights.take(f"lm_head.{i}.weight", config["vocab_size"], c.hidden)
             for i in range(len(tables) - 1)
         )
-        norm = self.decoder.norm_weight
+        norm = self.decoder.norm.weight
         self.heads = [
             placement.linear(head, norm=norm, rms_eps=c.eps, fp32_out=True) for head in heads
         ]
         self._passes: dict[int, list[Rows]] = {}
         self._replay = placement.kernels.replay()
 
-    def __call__(self, hidden: Tensor, codes: Tensor, sampling: SamplingBatch) -> None:
-        """Given `codes[:, 0]`, fill in the rest of `codes` [batch, codebooks]."""
+    def __call__(
+        self, hidden: Tensor, first: Tensor, codes: Tensor, sampling: SamplingBatch
+    ) -> None:
+        """Fill in `codes[:, 1:]`. `first` is the entry of `tables[0]` for each first code."""
         batch, groups = codes.shape
         config = self.decoder.config
         cache = hidden.new_empty(config.layers, batch, *config.page_shape(groups)).unbind()
-        x = torch.cat(
-            [self.project(hidden) if self.project else hidden, self.tables[0][codes[:, 0]]]
-        )
+        x = torch.cat([self.project(hidden) if self.project else hidden, first])
         self._replay(self._run_passes, x, cache, codes, sampling)
 
     def _run_passes(
