@@ -81,7 +81,7 @@ def launch_matmuls(kernels):
 def launch_step(kernels):
     kernels.embedding([empty(2048, 2048)] * 16)(empty(64, 16, dtype=torch.int32))
     gains = HeadNorm(*empty(2, 128, dtype=torch.float32), 1e-6)
-    attend = kernels.attention(16, 8, rope_table(9, 128, 1e6, INTS.device), norm=gains)
+    attend = attention.TritonAttention(16, 8, rope_table(9, 128, 1e6, INTS.device), norm=gains)
     for count in (1, 8):
         rows = Rows(slots=INTS[:count], positions=INTS[:count], table=INTS[None], distinct=True)
         attend(empty(count, 4096), empty(9, 2, 8, 8, 128), rows)

@@ -21,6 +21,8 @@ class Tuning:
     ends. None turns that off. Triton 3.7 cannot compile it for capabilities 100 to 119."""
     products_per_load: int = 75
     """A tile is bound by arithmetic once it multiplies each value that it loads this often."""
+    split_from: int = 256
+    """Attention splits a context between SMs from this many positions on, if rows are few."""
     buffers_saved: int = 0
     """Triton gives a pipeline this many fewer shared-memory buffers than it has stages."""
 

@@ -33,6 +33,10 @@ def fused(
         sampler=TritonSampler,
         bookkeeping=TritonBookkeeping,
     )
+    if chip().capability == 90:
+        from motet.kernels.hopper.attention import HopperAttention
+
+        kernels = replace(kernels, attention=HopperAttention)
     if attention == "auto":
         return kernels
     if not find_spec("flash_attn"):

@@ -28,6 +28,23 @@ DEVICE u32 pack_fp8(float low, float high) {
     return pair;
 }
 
+// These are right to two units in the last place, and take numbers that are too small as zero.
+
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float fast_rsqrt(float x) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float fast_inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE u32 multiply_bf16(u32 pair, u32 other) {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
     return pair;
@@ -78,6 +95,17 @@ DEVICE void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
 }
 
+// Make the compiler work out a pointer to global memory here, and only add constants to it later.
+template <typename T>
+DEVICE T* pinned(T* pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// Keep the assembler from waiting for one of the loads above before it has issued them all.
+DEVICE void issue_loads() { asm volatile("pmevent 0;" ::: "memory"); }
+
 // Shared memory, and the barriers between the threads that use it
 
 DEVICE u8* shared_memory() {
@@ -108,6 +136,20 @@ DEVICE void load_matrices(u32 (&parts)[4], const void* row) {
                  : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
                  : "r"(address(row))
                  : "memory");
+}
+
+// The same, with each matrix transposed.
+DEVICE void load_transposed(u32 (&parts)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+                 : "r"(address(row))
+                 : "memory");
+}
+
+// Transpose an 8 by 8 matrix, of which each lane holds a pair.
+DEVICE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 DEVICE void sync_threads(int name, int count) {
@@ -195,11 +237,20 @@ DEVICE void prefetch_bytes(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // Copy 16 bytes, or write zeros if they are not `real`.
 DEVICE void copy_16(void* to, const void* from, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"(address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
+
+// Close a batch of this thread's `copy_16` calls.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait until at most PENDING of this thread's batches are unfinished.
+template <int PENDING>
+DEVICE void await_batches() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Wait for this thread's `copy_16` calls, and make their bytes visible to the tensor cores.
 DEVICE void await_copies() {

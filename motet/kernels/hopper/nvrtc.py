@@ -48,6 +48,9 @@ class Grid:
     shared_bytes: int = 0
     cluster: int = 1
     """This many neighbours along the first axis run together, and can read each other's memory."""
+    carveout: int | None = None
+    """The percentage of an SM's L1 cache that should be shared memory, or None for the driver's
+    choice. An SM must fall idle to change this, so kernels overlap best if they agree on it."""
 
 
 def launch(name: str, grid: Grid, *arguments: Argument, **constants: int) -> None:
@@ -135,6 +138,10 @@ def _config(grid: Grid, stream: int) -> Any:
     size = cluster.value.clusterDim
     size.x, size.y, size.z = grid.cluster, 1, 1
     attributes = [overlap, cluster] if grid.cluster > 1 else [overlap]
+    if grid.carveout is not None:
+        attributes.append(share := driver.CUlaunchAttribute())
+        share.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        share.value.sharedMemCarveout = grid.carveout
 
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks

@@ -26,6 +26,7 @@ using std::min;
 
 struct float2 { float x, y; };
 struct float4 { float x, y, z, w; };
+struct int2 { int x, y; };
 struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
 struct Index { u32 x, y, z; };
@@ -56,7 +57,7 @@ struct Thread {
     std::function<bool()> may_go_on;
     bool ended = false;
     Work copies, uncommitted;
-    std::deque<Work> committed;
+    std::deque<Work> batches, committed;
 };
 
 inline Index threadIdx, blockIdx, blockDim, gridDim;
@@ -89,6 +90,8 @@ inline void sync_cluster() { meet(cluster_meeting, cluster.size() * blockDim.x);
 inline void meet_cluster() { sync_cluster(); }
 inline void release_next() {}
 inline void await_inputs() {}
+inline void issue_loads() {}
+template <typename T> T* pinned(T* pointer) { return pointer; }
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
 
@@ -100,6 +103,9 @@ To bits_as(From value) { To result; memcpy(&result, &value, sizeof result); retu
 inline float __uint_as_float(u32 bits) { return bits_as<float>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_rsqrt(float x) { return rsqrtf(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 #define __expf expf
 #define __sinf sinf
 
@@ -176,6 +182,18 @@ inline void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
     }
 }
 
+inline u32 transposed(u32 pair) {
+    const auto lanes = gather_lanes(&pair, 4);
+    const int column = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
+    const auto cell = [&](int row) { return lanes[4 * (4 * row + column / 2)] >> column % 2 * 16 & 0xFFFF; };
+    return cell(row) | cell(row + 1) << 16;
+}
+
+inline void load_transposed(u32 (&parts)[4], const void* row) {
+    load_matrices(parts, row);
+    for (u32& part : parts) part = transposed(part);
+}
+
 struct Barrier {
     int bytes;
     u8 arrivals, missing, parity, unused;
@@ -196,6 +214,7 @@ struct Barrier {
 constexpr u64 EVICT_NORMAL = 0, EVICT_FIRST = 1;
 
 inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
+inline void prefetch_line(const void*) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int) {}
 inline void prefetch_bytes(const void* from, int bytes) { faulted |= (u64(from) | bytes) % 16; }
@@ -226,6 +245,13 @@ inline void copy_bytes(void* to, const void* from, int bytes, Barrier& landed) {
 inline void copy_16(void* to, const void* from, bool real) {
     memset(to, 0xFF, 16);
     self->copies.push_back([=] { real ? memcpy(to, from, 16) : memset(to, 0, 16); });
+}
+
+inline void commit_copies() { self->batches.push_back(std::exchange(self->copies, {})); }
+
+template <int PENDING>
+void await_batches() {
+    for (; self->batches.size() > PENDING; self->batches.pop_front()) run_all(self->batches.front());
 }
 
 inline void await_copies() { run_all(self->copies); }
