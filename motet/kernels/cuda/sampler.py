@@ -29,37 +29,42 @@ def _ordered(scores: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _floor(ranks: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor:
-    """Find the highest rank at which the weights of it and of all higher ranks reach `enough`."""
+def _floor(ranks: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Find a rank that only the `top_k` highest reach, and those that tie with the last of them."""
     floor, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
-    for _ in range(32):
-        weight = tl.sum(tl.where(ranks >= (floor | bit), weights, 0))
-        floor = tl.where(weight >= enough, floor | bit, floor)
-        bit >>= 1
+    while bit != 0:
+        count = tl.sum((ranks >= (floor | bit)).to(tl.int32))
+        floor = tl.where(count >= top_k, floor | bit, floor)
+        bit = tl.where(count == top_k, 0, bit >> 1)
     return floor
 
 
 @triton.jit
-def _tally(count: tl.tensor, bid: tl.tensor, more: tl.tensor, other: tl.tensor) -> tl.tuple:
-    return count + more, tl.maximum(bid, other)
+def _tally(weight: tl.tensor, bid: tl.tensor, more: tl.tensor, other: tl.tensor) -> tl.tuple:
+    return weight + more, tl.maximum(bid, other)
 
 
 @triton.jit
-def _wins(noisy: tl.tensor, scores: tl.tensor, floor: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """Mark the highest `noisy` among the `top_k` scores that are at or above the rank `floor`.
+def _wins(noisy: tl.tensor, scores: tl.tensor, weights: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Mark the highest `noisy` among the ids whose betters by score weigh less than `limit`.
 
-    If the highest of all has too many scores above its own, the winner is one of those, and the
+    With weights of 1 that is top-k, and with the ids' chances it is top-p. An id that weighs
+    nothing cannot win.
+
+    If the highest of all has too much weight above it, the winner is one of those ids, and the
     search repeats on them. The noise does not depend on the rank, so on average each round divides
     their number by e or more.
     """
     ranks = _ordered(scores)
     bids = _ordered(noisy).to(tl.uint64) << 32 | ranks.to(tl.uint64)
-    best = tl.max(tl.where(ranks >= floor, bids, 0))
-    count = top_k
-    while count >= top_k:
+    best = tl.max(tl.where(weights > 0, bids, 0))
+    rejected = tl.full((), True, tl.int1)
+    while rejected:
         above = ranks > best.to(tl.uint32)
-        count, better = tl.reduce((above.to(tl.int32), tl.where(above, bids, 0)), 0, _tally)
-        best = tl.where(count >= top_k, better, best)
+        tally = tl.where(above, weights, 0.0), tl.where(above, bids, 0)
+        weight, better = tl.reduce(tally, 0, _tally)
+        rejected = (weight >= limit) & (weight > 0)
+        best = tl.where(rejected, better, best)
     return bids == best
 
 
@@ -114,16 +119,15 @@ def _sample(
         penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(marks != 0, penalised, scores)
 
-    floor, noisy = tl.full((), 0, tl.uint32), scores
+    noisy, weights, limit = scores, tl.full(scores.shape, 1, tl.float32), top_k.to(tl.float32)
     if temperature > GREEDY_BELOW:
         scores = tl.div_rn(scores, temperature)
         noisy = scores + noise
         if top_p < 1:
             ranks = _ordered(scores)
-            kept = ranks >= _floor(ranks, 1, top_k)
-            chances = tl.where(kept, tl.exp(scores - tl.max(scores)), 0.0)
-            floor = _floor(ranks, chances, top_p * tl.sum(chances))
-    chosen = tl.min(tl.where(_wins(noisy, scores, floor, top_k), ids, VOCAB - 1))
+            weights = tl.where(ranks >= _floor(ranks, top_k), tl.exp(scores - tl.max(scores)), 0.0)
+            limit = top_p * tl.sum(weights)
+    chosen = tl.min(tl.where(_wins(noisy, scores, weights, limit), ids, VOCAB - 1))
 
     tl.store(out + row * out_stride + column, chosen)
     if END is not None:
