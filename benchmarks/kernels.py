@@ -18,7 +18,6 @@ import torch
 from motet.bench.checkpoints.build import RECIPES, lay_out
 from motet.kernels.cuda.fused import fused
 from motet.kernels.cuda.launch import compile_ahead
-from motet.kernels.cuda.linear import TritonLinear
 from motet.kernels.rows import UNENDED, Frames, Rows
 from motet.models import registry
 from motet.models.checkpoint import Weights
@@ -150,10 +149,9 @@ def profile(graph):
     return [(name, calls[name], time) for name, time in spent.items()]
 
 
-def weights_read(function):
+def weights_read(function, linear):
     """The weights that one call multiplies by, as often as it does."""
-    call = TritonLinear.__call__
-    with patch.object(TritonLinear, "__call__", autospec=True, side_effect=call) as calls:
+    with patch.object(linear, "_launch", autospec=True, side_effect=linear._launch) as calls:
         function()
     return [made.args[0].weight for made in calls.call_args_list]
 
@@ -187,7 +185,8 @@ def main():
 
     print(f"{options.model}, random weights, {torch.cuda.get_device_name()}")
     for rows, step in steps.items():
-        weights, ms = weights_read(step), milliseconds(graph := captured(step))
+        weights = weights_read(step, placement.kernels.linear)
+        ms = milliseconds(graph := captured(step))
         read = sum(weight.nbytes for weight in weights) / ms / 1e9
         rate = 2 * rows * sum(weight.numel() for weight in weights) / ms / 1e9
         print(

@@ -22,7 +22,7 @@ from motet.kernels.cuda import (
     sampler,
     tiles,
 )
-from motet.kernels.cuda.fused import fused
+from motet.kernels.cuda.fused import triton_kernels
 from motet.kernels.cuda.launch import compile_ahead
 from motet.kernels.reference.attention import HeadNorm, rope_table
 from motet.kernels.reference.bookkeeping import Outcome, Progress
@@ -71,7 +71,7 @@ def launch_matmuls(kernels):
     for rows in (1, 8, 64):
         linear(empty(rows, 1024))
     if CAPABILITY >= 89:
-        fused("fp8").linear(empty(2048, 2048))(empty(64, 2048))
+        triton_kernels(fp8=True).linear(empty(2048, 2048))(empty(64, 2048))
     down = kernels.linear(empty(2048, 6144))
     for tile in fullest(tiles._LINEAR) if torch.bfloat16 == DTYPE else ():
         with patch.object(tiles, "linear_tile", return_value=tile):
@@ -117,7 +117,7 @@ def launch_codec(kernels):
 triton.runtime.driver.set_active(Driver())
 with compile_ahead():
     for launches in (launch_matmuls, launch_step, launch_codec):
-        launches(fused())
+        launches(triton_kernels())
 
 functions = [matmul.vector, matmul.tiled, matmul.sum_squares, embedding._embed, sampler._sample]
 functions += [attention._attention, attention.vector_attention, attention.chunk_attention]

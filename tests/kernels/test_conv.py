@@ -4,7 +4,7 @@ import torch
 pytest.importorskip("triton")
 
 from motet.kernels.cuda import tiles
-from motet.kernels.cuda.fused import fused
+from motet.kernels.cuda.fused import triton_kernels
 from motet.kernels.cuda.tiles import Tile
 from motet.kernels.reference.conv import Signal, Snake
 from motet.kernels.rows import StateLayout
@@ -17,10 +17,10 @@ TOTALS = {1: 4}
 PADDING = [(3, 0, 1)] * 2
 
 
-def check(build, channels, rate, dtype):
+def check(build, channels, rate, dtype, fused=None):
     """`build(kernels, layout, random)` gives a function from two signals and frames to tensors."""
     layers, states = [], []
-    for kernels, kind in ((fused(), dtype), (Kernels(), torch.float32)):
+    for kernels, kind in ((fused or triton_kernels(), dtype), (Kernels(), torch.float32)):
         torch.manual_seed(1)
         layout = StateLayout()
 
@@ -49,25 +49,28 @@ def conv(kernels, layout, random, out, taps, channels, snake=True, **options):
     return kernels.conv(layout, weight, random(out), snake=snake, **options)
 
 
-def check_conv(out, taps, channels, rate, options, dtype):
+def check_conv(out, taps, channels, rate, options, dtype, fused=None):
     def build(*parts):
         layer = conv(*parts, out, taps, channels, rate=rate, **options)
         return lambda x, other, frames: layer(x, frames, other if out == channels else None)
 
-    check(build, channels, rate, dtype)
+    check(build, channels, rate, dtype, fused)
 
 
-def check_unit(channels, rate, dilation, lag, dtype):
+def check_unit(channels, rate, dilation, lag, dtype, fused=None):
     def build(kernels, layout, random):
         parts, timing = (kernels, layout, random), {"rate": rate, "lag": lag}
         first = conv(*parts, channels, 7, channels, dilation=dilation, **timing)
         second = conv(*parts, channels, 1, channels, keep_raw=True, **timing)
-        weights = (random(2, channels), random(channels))
-        delay = kernels.depthwise_conv(layout, *weights, dilation=3, **timing) if lag else None
+        ones = torch.ones_like(second.bias)
+        older = (torch.stack([ones, ones * 0]), ones * 0)
+        delay = (
+            kernels.depthwise_conv(layout, *older, dilation=3 * dilation, **timing) if lag else None
+        )
         unit = kernels.residual_unit(first, second, delay)
         return lambda x, raw, frames: unit(Signal(x, raw), frames)
 
-    check(build, channels, rate, dtype)
+    check(build, channels, rate, dtype, fused)
 
 
 @pytest.mark.parametrize(

@@ -20,14 +20,14 @@ KINDS = {
 }
 
 
-def check(rows, columns, depth, dtype, bias=False, residual=False, **options):
+def check(rows, columns, depth, dtype, bias=False, residual=False, kind=TritonLinear, **options):
     weight = normal(columns, depth, dtype=dtype, scale=depth**-0.5)
     bias = normal(columns, dtype=dtype) if bias else None
     x = normal(rows * 2, depth, dtype=dtype, scale=3)[::2]
     residual = normal(rows * 2, columns, dtype=dtype)[::2] if residual else None
     twin = Linear(weight.float(), None if bias is None else bias.float(), **options)
-    fused = TritonLinear(weight, bias, **options)
-    fused.following = TritonLinear(weight)
+    fused = kind(weight, bias, **options)
+    fused.following = kind(weight)
     found = fused(x, residual)
     assert found.dtype == (torch.float32 if fused.fp32_out else dtype)
     assert_close(found, twin(x.float(), residual), dtype)

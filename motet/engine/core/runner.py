@@ -134,8 +134,8 @@ class Runner:
     def _captured_shapes(self) -> list[StepShape]:
         """List the shapes to capture. Prompts share a step with decoding, which saves a pass."""
         slots = self.slots.spare
-        # Past 16 rows the matmuls work on 64 at a time, so the sizes between are no quicker.
-        sizes = [n for n in buckets(self.max_rows) if n <= 16 or n % 64 == 0 or n == self.max_rows]
+        # Past 32 rows the matmuls work on 64 at a time, so the sizes between are no quicker.
+        sizes = [n for n in buckets(self.max_rows) if n <= 32 or n % 64 == 0 or n == self.max_rows]
         shapes = {StepShape(size, size, False) for size in sizes if size <= min(slots, 64)}
         shapes.add(StepShape(slots, slots, False))
         for rows in sizes[1:]:

@@ -163,6 +163,12 @@ def _ends(conv: Conv) -> tuple[Tensor | None, ...]:
     return (conv.bias, conv.snake.alpha, conv.snake.gain) if conv.snake else (conv.bias, None, None)
 
 
+def empty_result(conv: Conv, x: Tensor) -> Signal:
+    shape = (len(x) * conv.upsample, len(conv.weight) // conv.upsample)
+    out = x.new_empty(shape, dtype=torch.float32 if conv.fp32_out else x.dtype)
+    return Signal(out, x.new_empty(shape) if conv.keep_raw else None)
+
+
 def _convolve(
     conv: Conv,
     second: Conv | None,
@@ -171,24 +177,22 @@ def _convolve(
     residual: Tensor | None,
     tile: tiles.Tile,
 ) -> Signal:
-    x, last = x.contiguous(), second or conv
+    x = x.contiguous()
     columns, taps, channels = conv.weight.shape
-    shape = (len(x) * last.upsample, columns // last.upsample)
-    out = x.new_empty(shape, dtype=torch.float32 if last.fp32_out else x.dtype)
-    raw = x.new_empty(shape) if last.keep_raw else None
+    result = empty_result(second or conv, x)
     launch(
         _conv,
         (tile.programs(len(x), columns),),
         *stream_arguments(conv, x, frames),
         *(conv.weight, _ends(conv), *((second.weight, _ends(second)) if second else (None, None))),
-        *(residual, out, raw, taps, channels, columns),
+        *(residual, *result, taps, channels, columns),
         *(tile.rows, tile.columns, tile.extra, tile.depth, 2 - conv.rate % 2),
         maxnreg=tile.registers,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     renew_history(conv, x, frames)
-    return Signal(out, raw)
+    return result
 
 
 class TritonConv(Conv):

@@ -4,6 +4,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Literal
 
+import torch
+
 from motet.errors import StartupError
 from motet.kernels.cuda.attention import TritonAttention
 from motet.kernels.cuda.bookkeeping import TritonBookkeeping
@@ -16,14 +18,14 @@ from motet.kernels.cuda.norm import TritonNorm
 from motet.kernels.cuda.sampler import TritonSampler
 from motet.kernels.suite import Kernels
 
+OLDEST_CUDA_FOR_HOPPER = (12, 8)
+"""An older NVRTC does not know all the instructions of `hopper.cuh`."""
 
-def fused(
-    quantize: Literal["none", "fp8"] = "none", attention: Literal["auto", "flash"] = "auto"
-) -> Kernels:
-    if quantize == "fp8" and 0 < chip().capability < 89:
-        raise StartupError("--quantize fp8 needs an Ada or Hopper GPU, or a later one.")
-    kernels = Kernels(
-        linear=Fp8Linear if quantize == "fp8" else TritonLinear,
+
+def triton_kernels(fp8: bool = False) -> Kernels:
+    """Return the kernels that run on every supported NVIDIA GPU."""
+    return Kernels(
+        linear=Fp8Linear if fp8 else TritonLinear,
         norm=TritonNorm,
         embedding=TritonEmbedding,
         attention=TritonAttention,
@@ -33,10 +35,25 @@ def fused(
         sampler=TritonSampler,
         bookkeeping=TritonBookkeeping,
     )
-    if chip().capability == 90:
-        from motet.kernels.hopper.attention import HopperAttention
 
-        kernels = replace(kernels, attention=HopperAttention)
+
+def runs_hopper_kernels() -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return chip().capability == 90 and cuda >= OLDEST_CUDA_FOR_HOPPER and bool(find_spec("cuda"))
+
+
+def fused(
+    quantize: Literal["none", "fp8"] = "none", attention: Literal["auto", "flash"] = "auto"
+) -> Kernels:
+    """Return the fastest kernels for this GPU."""
+    fp8 = quantize == "fp8"
+    if fp8 and 0 < chip().capability < 89:
+        raise StartupError("--quantize fp8 needs an Ada or Hopper GPU, or a later one.")
+    kernels = triton_kernels(fp8)
+    if runs_hopper_kernels():
+        from motet.kernels.hopper.suite import for_hopper
+
+        kernels = for_hopper(kernels, fp8)
     if attention == "auto":
         return kernels
     if not find_spec("flash_attn"):

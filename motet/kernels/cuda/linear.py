@@ -73,7 +73,7 @@ class TritonLinear(Linear):
     ) -> tuple[object, ...]:
         x = source.values
         rows, (columns, depth) = len(x), self.weight.shape
-        squares = None if self.rms_eps is None else _sums_of_squares(source)
+        squares = None if self.rms_eps is None else sums_of_squares(source)
         blocks = (_blocks(x, tile.rows, tile.depth), _blocks(self.weight, tile.columns, tile.depth))
         following, fetches = None, (0, 0, 0)
         if limits := chip().tuning.prefetch_bytes:
@@ -112,7 +112,7 @@ class Fp8Linear(TritonLinear):
         self.weight = (exact / self.scale[:, None]).to(torch.float8_e4m3fn)
 
 
-def _sums_of_squares(hidden: Hidden) -> Tensor:
+def sums_of_squares(hidden: Hidden) -> Tensor:
     if hidden.squares is not None:
         return hidden.squares
     x = hidden.values

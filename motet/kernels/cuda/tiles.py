@@ -5,6 +5,7 @@ that differ from chip to chip are in `chips.py`.
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, Self
 
 from triton import cdiv, next_power_of_2
@@ -59,6 +60,7 @@ _CONV_IN_MANY = [Tile(128, 128, 64), Tile(128, 64, 64, extra=32)]
 """Two of these fit on an SM, so that one multiplies while the other stores."""
 
 
+@cache
 def linear_tile(rows: int, columns: int, depth: int, itemsize: int) -> Tile:
     size, small_bytes = columns * depth * itemsize, chip().tuning.small_bytes
     if rows == 1 or (rows == 2 and (depth > 2048 or size > 9_000_000)):
@@ -74,6 +76,7 @@ def linear_tile(rows: int, columns: int, depth: int, itemsize: int) -> Tile:
     return _quickest(_LINEAR, rows, columns).fitted()
 
 
+@cache
 def conv_tile(rows: int, columns: int, channels: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return FLOAT32

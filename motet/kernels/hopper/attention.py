@@ -43,12 +43,14 @@ def team_for(heads: int, paged: bool) -> Team:
     for shared memory than it needs.
     """
     heads_per_sm = heads / chip().sms
+    is_small = heads_per_sm <= 0.5
     if not paged:
-        if heads_per_sm <= 1:
+        if is_small:
             return Team(warps=2, carveout=14)
         return Team(warps=2 if heads_per_sm <= 16 else 1)
     if heads_per_sm <= 1:
-        return Team(warps=4, parts=8 if heads_per_sm <= 0.25 else 1, ahead=4, carveout=25)
+        parts = 8 if heads_per_sm <= 0.25 else 1
+        return Team(warps=4, parts=parts, ahead=4, carveout=25 if is_small else None)
     return Team(warps=4 if heads_per_sm <= 8 else 2)
 
 

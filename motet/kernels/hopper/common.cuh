@@ -19,3 +19,11 @@ struct RingPlace {
         if (++index == size) index = 0, parity ^= 1;
     }
 };
+
+// Add up a value over each run of COUNT lanes.
+template <int COUNT>
+DEVICE float sum_of_lanes(float value) {
+#pragma unroll
+    for (int step = 1; step < COUNT; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}

@@ -74,18 +74,11 @@ DEVICE uint4 load_once(const void* from) {
     return v;
 }
 
-DEVICE uint4 load_fresh(const uint4* from) {
-    uint4 v;
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
-    return v;
-}
+// Load something that no kernel writes, so that the compiler may move the load ahead of stores.
+DEVICE float4 load_constant(const float4* from) { return __ldg(from); }
 
-DEVICE uint2 load_fresh(const uint2* from) {
-    uint2 v;
-    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from) : "memory");
-    return v;
-}
+// Start to bring it into this SM's L1 cache.
+DEVICE void prefetch_near(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 // One warp adds a [16, 16] times b [8, 16] to its sums, at once.
 DEVICE void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
@@ -173,15 +166,16 @@ struct Barrier {
     u64 state;
 
     DEVICE void set_up(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;"
                      ::"r"(address(this)), "r"(arrivals) : "memory");
     }
     DEVICE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
     }
-    DEVICE void arrive_in(int block) {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                     ::"r"(address_in(block, this)) : "memory");
+    // Arrive once this thread's `copy_16` calls so far have landed.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                     ::"r"(address(this)) : "memory");
     }
     DEVICE void arrive_and_expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -211,26 +205,10 @@ DEVICE void copy_box(void* to, const TensorMap& map, int row, int byte, Barrier&
                  : "memory");
 }
 
-// Copy to the same place in each block of the cluster whose bit is set in `blocks`.
-DEVICE void multicast_box(
-    void* to, const TensorMap& map, int row, int byte, Barrier& landed, unsigned short blocks
-) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(address(to)), "l"(&map), "r"(byte), "r"(row), "r"(address(&landed)),
-                   "h"(blocks)
-                 : "memory");
-}
-
 DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& landed) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1], %2, [%3];"
                  ::"r"(address(to)), "l"(from), "r"(bytes), "r"(address(&landed)) : "memory");
-}
-
-DEVICE void prefetch_box(const TensorMap& map, int row, int byte) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-                 ::"l"(&map), "r"(byte), "r"(row));
 }
 
 DEVICE void prefetch_bytes(const void* from, int bytes) {

@@ -1,6 +1,6 @@
 """A matmul, with the norm before it and the activation and residual after it."""
 
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,7 @@ class Linear:
         norm: Tensor | None,
         dtype: torch.dtype,
         **options: Any,
-    ) -> Self:
+    ) -> "Linear":
         """Build the layer from float32 weights, of which `norm` is that of its RMS norm."""
         folded = weight if norm is None else weight * norm
         return cls(

@@ -101,6 +101,7 @@ template <typename To, typename From>
 To bits_as(From value) { To result; memcpy(&result, &value, sizeof result); return result; }
 
 inline float __uint_as_float(u32 bits) { return bits_as<float>(bits); }
+inline u32 __float_as_uint(float value) { return bits_as<u32>(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
@@ -164,12 +165,12 @@ inline void load_matrices(u32 (&parts)[4], const void* row) {
     for (int i = 0; i < 4; ++i) parts[i] = rows[32 * i + threadIdx.x % 32];
 }
 
-inline bool __any_sync(u32, int value) { auto all = gather_lanes(&value, 4); for (int i = 0; i < 32; ++i) if (all[4 * i]) return true; return false; }
 inline u32 cycle() { static u32 count; return count += 500; }
 inline void doze(u32) {}
 inline void keep_in_register(u32&) {}
+inline float4 load_constant(const float4* from) { return *from; }
+inline void prefetch_near(const void*) {}
 inline uint4 load_once(const void* from) { return *(const uint4*)from; }
-template <typename T> T load_fresh(const T* from) { return *from; }
 
 inline void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
     const auto as = gather_lanes(&a, 16), bs = gather_lanes(b, 8);
@@ -204,7 +205,9 @@ struct Barrier {
     }
     void set_up(int count) { *this = {0, u8(count), u8(count)}; }
     void arrive() { count(1, 0); }
-    void arrive_in(int block) { in_block(block, this)->arrive(); }
+    void arrive_after_copies() {
+        transfers.push_back([this, copies = std::exchange(self->copies, {})]() mutable { run_all(copies), arrive(); });
+    }
     void arrive_and_expect(int more) { count(1, more); }
     void wait(int ended) { wait_until([=] { return parity != ended; }); }
 };
@@ -216,25 +219,17 @@ constexpr u64 EVICT_NORMAL = 0, EVICT_FIRST = 1;
 inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
 inline void prefetch_line(const void*) {}
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_box(const TensorMap&, int, int) {}
 inline void prefetch_bytes(const void* from, int bytes) { faulted |= (u64(from) | bytes) % 16; }
 
-inline void multicast_box(void* to, const TensorMap& map, int row, int byte, Barrier& landed, u32 blocks) {
-    for (int block = 0; block < 16; ++block) {
-        if (!(blocks >> block & 1)) continue;
-        transfers.push_back([=, start = address(to), barrier = in_block(block, &landed)] {
-            for (int i = 0; i < 128 * map.box_rows; ++i) {
-                const long r = row + i / 128, b = byte + i % 128;
-                const bool inside = r < map.rows && b < map.row_bytes;
-                cluster[block].memory.at(swizzled(start + i)) = inside ? map.start[r * map.stride + b] : 0;
-            }
-            barrier->count(0, -128 * map.box_rows);
-        });
-    }
-}
-
 inline void copy_box(void* to, const TensorMap& map, int row, int byte, Barrier& landed, u64) {
-    multicast_box(to, map, row, byte, landed, 1 << (self->block - cluster.data()));
+    transfers.push_back([=, &landed, start = address(to), block = self->block] {
+        for (int i = 0; i < 128 * map.box_rows; ++i) {
+            const long r = row + i / 128, b = byte + i % 128;
+            const bool inside = r < map.rows && b < map.row_bytes;
+            block->memory.at(swizzled(start + i)) = inside ? map.start[r * map.stride + b] : 0;
+        }
+        landed.count(0, -128 * map.box_rows);
+    });
 }
 
 inline void copy_bytes(void* to, const void* from, int bytes, Barrier& landed) {
