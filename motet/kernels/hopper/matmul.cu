@@ -4,8 +4,8 @@
 // factor and x is their second, so a tile may have any multiple of 8 rows. One warp loads both
 // factors into a ring of stages. It fills the ring with weights before x exists.
 //
-// SPLIT blocks form a cluster. Each sums over a part of the depth, and then they add up each other's
-// results. That gives a small matmul enough blocks, while each has little of x to wait for.
+// SPLIT blocks form a cluster. Each sums over a part of the depth, and then they add up each
+// other's results. That gives a small matmul enough blocks, while each has little of x to wait for.
 
 #include "epilogue.cuh"
 
@@ -207,7 +207,8 @@ struct Multiplier {
             shared.filled[place.index].wait(place.parity);
             start(shared.stages[place.index]);
             await_sums<PENDING>(sums);
-            if (i >= PENDING && lane == 0) shared.emptied[PENDING ? previous : place.index].arrive();
+            if (i >= PENDING && lane == 0)
+                shared.emptied[PENDING ? previous : place.index].arrive();
             previous = place.index;
         }
         await_sums<0>(sums);
@@ -233,7 +234,8 @@ struct Finisher {
     uint2 addends[PASSES] = {};
 
     DEVICE Finisher(const Tile& tile, int rows, int columns, const bf16* bias)
-        : own(threadIdx.x % (COLUMNS / 4) * 4), top_row(8 * tile.part + threadIdx.x / (COLUMNS / 4)) {
+        : own(threadIdx.x % (COLUMNS / 4) * 4),
+          top_row(8 * tile.part + threadIdx.x / (COLUMNS / 4)) {
         if (tile.first + own >= columns) return;
         rows_left = min(WIDTH, rows) - top_row;
         if (bias) biases = unpacked(*(const uint2*)(bias + tile.first + own));
@@ -260,7 +262,9 @@ struct Finisher {
     }
 
     // `squares` is [rows, columns / 64], and gets the results' sums of squares for the next norm.
-    DEVICE void finish(const Shared& shared, const Tile& tile, int columns, Results* out, float* squares) {
+    DEVICE void finish(
+        const Shared& shared, const Tile& tile, int columns, Results* out, float* squares
+    ) {
         constexpr int BATCH = SPLIT > 4 ? 1 : 8 / SPLIT;  // The loads of this many passes overlap.
         out += cell(tile, columns) / 4, squares += cell(tile, columns) / 64;
 #pragma unroll
@@ -271,7 +275,8 @@ struct Finisher {
                 const int wanted = top_row + 8 * SPLIT * pass;
                 const int row = WIDTH % (8 * SPLIT) ? min(wanted, WIDTH - 1) : wanted;
                 const float scale = SCALED ? shared.row_scales[row] : 1;
-                results[pass - start] = finished(total(&shared.sums[row][own]), scale, biases, addends[pass]);
+                results[pass - start] =
+                    finished(total(&shared.sums[row][own]), scale, biases, addends[pass]);
             }
 #pragma unroll
             for (int pass = start; pass < min(start + BATCH, PASSES); ++pass) {
@@ -288,10 +293,9 @@ struct Finisher {
 
 KERNEL(THREADS, RESIDENT) matmul(
     TENSOR_MAP x, TENSOR_MAP weight, const float* weight_scales, const bf16* bias,
-    const float* x_parts, int part_count, float eps,
-    const bf16* residual, int residual_stride, Results* out, float* out_squares,
-    int rows, int columns, int depth,
-    int stages, int releases_early, int fetches_early, const u8* following, int share, int ahead
+    const float* x_parts, int part_count, float eps, const bf16* residual, int residual_stride,
+    Results* out, float* out_squares, int rows, int columns, int depth, int stages,
+    int releases_early, int fetches_early, const u8* following, int share, int ahead
 ) {
     Shared& shared = *(Shared*)shared_memory();
     const int warp = uniform(threadIdx.x / 32), turn_depth = FACTORS == BF16 ? 64 : 128;
@@ -316,9 +320,12 @@ KERNEL(THREADS, RESIDENT) matmul(
         finisher.finish(shared, tile, columns, out, out_squares);
     } else {
         if (warp == 4 * GROUPS && threadIdx.x % 32 == 0)
-            load_factors(shared, tile, {x, weight, weight_scales, rows, columns},
-                         {stages, releases_early, fetches_early, following, share, ahead});
-        if (SCALED && warp > 4 * GROUPS) load_row_scales(shared, tile, x_parts, part_count, rows, depth, eps);
+            load_factors(
+                shared, tile, {x, weight, weight_scales, rows, columns},
+                {stages, releases_early, fetches_early, following, share, ahead}
+            );
+        if (SCALED && warp > 4 * GROUPS)
+            load_row_scales(shared, tile, x_parts, part_count, rows, depth, eps);
         __syncwarp();
         sync_blocks();
     }

@@ -34,7 +34,9 @@ DEVICE void take_turn(int cycles_for_256_blocks, int lead) {
 }
 
 // `scales` is [DEPTH / 128, columns].
-DEVICE void load_weights(Weights& held, const u8* weight, const float* scales, int column, int start) {
+DEVICE void load_weights(
+    Weights& held, const u8* weight, const float* scales, int column, int start
+) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band, column += 8) {
 #pragma unroll
@@ -43,8 +45,12 @@ DEVICE void load_weights(Weights& held, const u8* weight, const float* scales, i
 #if FP8_WEIGHTS
             const uint4 v = load_once(weight + column * DEPTH + k);
             const u32 s = widening_scale(scales[k / 128 * gridDim.x * COLUMNS + column]);
-            held[band][i][0] = {widen(v.x << 8, s), widen(v.x, s), widen(v.y << 8, s), widen(v.y, s)};
-            held[band][i][1] = {widen(v.z << 8, s), widen(v.z, s), widen(v.w << 8, s), widen(v.w, s)};
+            held[band][i][0] = {
+                widen(v.x << 8, s), widen(v.x, s), widen(v.y << 8, s), widen(v.y, s)
+            };
+            held[band][i][1] = {
+                widen(v.z << 8, s), widen(v.z, s), widen(v.w << 8, s), widen(v.w, s)
+            };
 #else
             held[band][i][0] = load_once(weight + 2 * u64(column * DEPTH + k));
 #endif
@@ -52,12 +58,14 @@ DEVICE void load_weights(Weights& held, const u8* weight, const float* scales, i
     }
 #if FP8_WEIGHTS
 #pragma unroll
-    for (u32& pair : (u32(&)[sizeof held / 4])held) keep_in_register(pair);
+    for (u32& pair : (u32(&)[sizeof held / 4]) held) keep_in_register(pair);
 #endif
 }
 
 // Multiply by up to 4 rows of x, and leave this warp's sums for them in `partials`.
-DEVICE void multiply_rows(const Weights& held, const uint4 (&inputs)[LOADS / TURNS], Partial* partials) {
+DEVICE void multiply_rows(
+    const Weights& held, const uint4 (&inputs)[LOADS / TURNS], Partial* partials
+) {
     const int lane = threadIdx.x % 32, own_turn = lane / 8 % TURNS, half = lane / 4 % 2;
     float sums[BANDS][4] = {}, squares = 0;
 #pragma unroll
@@ -65,8 +73,10 @@ DEVICE void multiply_rows(const Weights& held, const uint4 (&inputs)[LOADS / TUR
         const uint4 v = inputs[i];
 #pragma unroll
         for (int p = 0; p < PRODUCTS_IN_LOAD; ++p) {
-            const u32 own[2] = {FP8_WEIGHTS ? (p ? v.z : v.x) : (half ? v.y : v.x),
-                                FP8_WEIGHTS ? (p ? v.w : v.y) : (half ? v.w : v.z)};
+            const u32 own[2] = {
+                FP8_WEIGHTS ? (p ? v.z : v.x) : (half ? v.y : v.x),
+                FP8_WEIGHTS ? (p ? v.w : v.y) : (half ? v.w : v.z)
+            };
 #pragma unroll
             for (int turn = 0; turn < TURNS; ++turn) {
                 const u32 b[2] = {turn == own_turn ? own[0] : 0, turn == own_turn ? own[1] : 0};
@@ -74,13 +84,15 @@ DEVICE void multiply_rows(const Weights& held, const uint4 (&inputs)[LOADS / TUR
                 for (int band = 0; band < BANDS; ++band)
                     multiply_in_warp(sums[band], held[band][TURNS * i + turn][p], b);
             }
-            for (u32 pair : own) squares += low_of(pair) * low_of(pair), squares += high_of(pair) * high_of(pair);
+            for (u32 pair : own)
+                squares += low_of(pair) * low_of(pair), squares += high_of(pair) * high_of(pair);
         }
     }
     if (NORM) partials[lane / 8 / TURNS].squares = sum_of_lanes<8 * TURNS>(squares);
 #pragma unroll
     for (int band = 0; band < BANDS; ++band)
-        partials[lane % 4 / TURNS].sums[8 * band + lane / 4] = sum_of_lanes<TURNS>(sums[band][0] + sums[band][3]);
+        partials[lane % 4 / TURNS].sums[8 * band + lane / 4] =
+            sum_of_lanes<TURNS>(sums[band][0] + sums[band][3]);
 }
 
 KERNEL(THREADS, 1) matvec(
@@ -112,13 +124,15 @@ KERNEL(THREADS, 1) matvec(
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
 #pragma unroll
-        for (int i = 0; i < LOADS / TURNS; ++i) inputs[pass][i] = *(const uint4*)(own_x[pass] + SPAN * TURNS * i);
+        for (int i = 0; i < LOADS / TURNS; ++i)
+            inputs[pass][i] = *(const uint4*)(own_x[pass] + SPAN * TURNS * i);
     const uint2 addend = RESIDUAL && row < rows ? *(const uint2*)residual : uint2{};
     issue_loads();
 
     auto& partials = *(Partial(*)[WARPS][ROWS])shared_memory();
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) multiply_rows(held, inputs[pass], &partials[warp][4 * pass]);
+    for (int pass = 0; pass < PASSES; ++pass)
+        multiply_rows(held, inputs[pass], &partials[warp][4 * pass]);
     sync_threads(0, THREADS);
     if (row >= rows) return;
 

@@ -11,7 +11,8 @@
 #include "stream.cuh"
 
 constexpr int STEPS = 64;
-constexpr int CONSUMERS = GROUP_THREADS * GROUPS, THREADS = CONSUMERS + (WIDTH > 128 ? GROUP_THREADS : 32);
+constexpr int CONSUMERS = GROUP_THREADS * GROUPS,
+              THREADS = CONSUMERS + (WIDTH > 128 ? GROUP_THREADS : 32);
 // The last convolution makes its COLUMNS channels in passes of PASS_WIDTH. A unit's first one makes
 // all of its channels at once.
 constexpr int PASSES = (COLUMNS + PASS_WIDTH - 1) / PASS_WIDTH;
@@ -61,7 +62,9 @@ DEVICE void load_weights(Shared& shared, const bf16* weights, int rounds) {
 }
 
 DEVICE u32 snake(float low, float high, const Ends& ends) {
-    return pack_bf16(snake(low, ends.alpha[0], ends.gain[0]), snake(high, ends.alpha[1], ends.gain[1]));
+    return pack_bf16(
+        snake(low, ends.alpha[0], ends.gain[0]), snake(high, ends.alpha[1], ends.gain[1])
+    );
 }
 
 // One warp group.
@@ -114,7 +117,8 @@ struct Worker {
             const u64 weights = piecewise_matrix(shared.weights[place.index], ROWS);
             begin_multiplying();
 #pragma unroll
-            for (int k = 0; k < IN_SLICE; ++k) multiply(sums, input(start + k), weights + 2 * k * ROWS);
+            for (int k = 0; k < IN_SLICE; ++k)
+                multiply(sums, input(start + k), weights + 2 * k * ROWS);
             commit_multiplying();
             if (!RESIDENT) await_sums<1>(sums);
             release_slice();
@@ -169,7 +173,8 @@ struct Worker {
             for (int j = 0; j < 4; ++j) {
                 const Ends ends = shared.ends[pair_of(INNER + pass * PASS_WIDTH, 4 * c + j)];
                 for (int h = 0; h < 2; ++h) {
-                    float low = sums[16 * c + 4 * j + 2 * h], high = sums[16 * c + 4 * j + 2 * h + 1];
+                    float low = sums[16 * c + 4 * j + 2 * h],
+                          high = sums[16 * c + 4 * j + 2 * h + 1];
                     const u32 addend = ((const u32*)&addends[c][h])[j];
                     if (UNIT) low += low_of(addend), high += high_of(addend);
                     plain[h][j] = pack_bf16(low, high), activated[h][j] = snake(low, high, ends);
@@ -195,11 +200,10 @@ struct Worker {
 
 // `residual` is added `residual_tail` steps late.
 KERNEL(THREADS, 1) narrow_conv(
-    const bf16* x, const bf16* x_history, int dilation,
-    const int* slots, const int* positions, const int* before, const int* totals,
-    int entries, int rate, int lag, int history_stride,
-    const bf16* residual, const bf16* residual_history, int residual_tail,
-    const bf16* weights, const Ends* ends, const float2* biases, void* out, bf16* raw
+    const bf16* x, const bf16* x_history, int dilation, const int* slots, const int* positions,
+    const int* before, const int* totals, int entries, int rate, int lag, int history_stride,
+    const bf16* residual, const bf16* residual_history, int residual_tail, const bf16* weights,
+    const Ends* ends, const float2* biases, void* out, bf16* raw
 ) {
     Shared& shared = *(Shared*)shared_memory();
     const Batch batch = {slots, positions, before, totals, entries, rate, lag, history_stride};
@@ -241,7 +245,8 @@ KERNEL(THREADS, 1) narrow_conv(
         worker.replace_inputs(next, input);
 #pragma unroll
         for (int i = 0; i < WIDTH / 4; ++i)
-            activated[i] = snake(inner[2 * i], inner[2 * i + 1], shared.ends[worker.pair_of(0, i / 2)]);
+            activated[i] =
+                snake(inner[2 * i], inner[2 * i + 1], shared.ends[worker.pair_of(0, i / 2)]);
 #endif
 #pragma unroll 1
         for (int pass = 0; pass < PASSES; ++pass) {

@@ -8,7 +8,9 @@ DEVICE float power_of_two_above(float x) {
 }
 
 // A block has one row, and a thread has 16 of its values.
-KERNEL(1024, 1) quantise(const bf16* x, int x_stride, int depth, float eps, u8* out, float* scales) {
+KERNEL(
+    1024, 1
+) quantise(const bf16* x, int x_stride, int depth, float eps, u8* out, float* scales) {
     constexpr float LARGEST = 448;
     const int row = blockIdx.x, start = 16 * threadIdx.x, lane = threadIdx.x % 32;
     release_next();
@@ -47,6 +49,7 @@ KERNEL(1024, 1) quantise(const bf16* x, int x_stride, int depth, float eps, u8* 
         words[i] = pack_fp8(low_of(early) * factor, low_of(late) * factor) |
                    pack_fp8(high_of(early) * factor, high_of(late) * factor) << 16;
     }
-    if (start < depth) *(uint4*)(out + row * depth + start) = {words[0], words[1], words[2], words[3]};
+    if (start < depth)
+        *(uint4*)(out + row * depth + start) = {words[0], words[1], words[2], words[3]};
     if (start == 0) scales[row] = scale * (eps < 0 ? 1 : fast_rsqrt(squares / depth + eps));
 }

@@ -19,15 +19,18 @@ struct Shared {
     Barrier filled[STAGES], emptied[STAGES];
 };
 
-DEVICE void find_sources(Shared& shared, const Batch& batch, const Signal& x, int top, int dilation) {
+DEVICE void find_sources(
+    Shared& shared, const Batch& batch, const Signal& x, int top, int dilation
+) {
     sync_threads(1, GROUP_THREADS);
     for (int step = threadIdx.x % GROUP_THREADS; step < STEPS; step += GROUP_THREADS) {
         const u32 row = min(top + step, batch.entries * batch.rate - 1);
         const Moment moment(batch, row / batch.rate, row % batch.rate);
 #pragma unroll 1
         for (int tap = 0; tap < TAPS; ++tap)
-            shared.sources[tap][step] = TAPS == 1 ? x.chunks + u64(row) * CHANNELS
-                                                  : moment.source(batch, x, tap * dilation - x.tail);
+            shared.sources[tap][step] = TAPS == 1
+                                            ? x.chunks + u64(row) * CHANNELS
+                                            : moment.source(batch, x, tap * dilation - x.tail);
     }
     sync_threads(1, GROUP_THREADS);
 }
@@ -43,7 +46,8 @@ DEVICE void load_tile(Shared& shared, RingPlace& place, const bf16* weight) {
     for (int k = 0; k < DEPTH; k += 64, place.advance(STAGES)) {
         const bf16* sources[STEPS / 16];
 #pragma unroll
-        for (int i = 0; i < STEPS / 16; ++i) sources[i] = shared.sources[k / CHANNELS][row + 16 * i];
+        for (int i = 0; i < STEPS / 16; ++i)
+            sources[i] = shared.sources[k / CHANNELS][row + 16 * i];
         Stage& stage = shared.stages[place.index];
         shared.emptied[place.index].wait(place.parity ^ 1);
 #pragma unroll
@@ -53,7 +57,10 @@ DEVICE void load_tile(Shared& shared, RingPlace& place, const bf16* weight) {
         }
 #pragma unroll
         for (int i = 0; i < WIDTH / 16; ++i)
-            copy_16(&stage.weights[row + 16 * i][byte], weight + (i / 2 * 32 + i % 2 * 4) * DEPTH + k, true);
+            copy_16(
+                &stage.weights[row + 16 * i][byte], weight + (i / 2 * 32 + i % 2 * 4) * DEPTH + k,
+                true
+            );
         shared.filled[place.index].arrive_after_copies();
     }
 }
@@ -79,9 +86,8 @@ DEVICE void multiply_tile(Shared& shared, RingPlace& place, int group, float (&s
 }
 
 KERNEL(THREADS, 1) wide_conv(
-    const bf16* x, const bf16* x_history, int dilation,
-    const int* slots, const int* positions, const int* before, const int* totals,
-    int entries, int rate, int lag, int history_stride,
+    const bf16* x, const bf16* x_history, int dilation, const int* slots, const int* positions,
+    const int* before, const int* totals, int entries, int rate, int lag, int history_stride,
     const bf16* weight, const bf16* bias, const float* alpha, const float* gain,
     const bf16* residual, bf16* out, bf16* raw
 ) {
@@ -100,7 +106,10 @@ KERNEL(THREADS, 1) wide_conv(
     if (group == GROUPS) {
         const Batch batch = {slots, positions, before, totals, entries, rate, lag, history_stride};
         for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-            find_sources(shared, batch, {x, x_history, (TAPS - 1) * dilation}, tile / ACROSS * STEPS, dilation);
+            find_sources(
+                shared, batch, {x, x_history, (TAPS - 1) * dilation}, tile / ACROSS * STEPS,
+                dilation
+            );
             load_tile(shared, place, weight + tile % ACROSS * WIDTH * TAPS * CHANNELS);
         }
         await_copies();
@@ -115,11 +124,13 @@ KERNEL(THREADS, 1) wide_conv(
 #pragma unroll
         for (int c = 0; c < WIDTH / 32; ++c) {
             const uint4 biases = *(const uint4*)(bias + first + 32 * c);
-            if (threadIdx.x % 32 < 8) prefetch_near((threadIdx.x % 8 < 4 ? alpha : gain) + first + 32 * c);
+            if (threadIdx.x % 32 < 8)
+                prefetch_near((threadIdx.x % 8 < 4 ? alpha : gain) + first + 32 * c);
 #pragma unroll
             for (int h = 0; h < 2; ++h) {
                 uint4 addends = {};
-                if (RESIDUAL && row + 8 * h < rows) addends = *(const uint4*)(residual + cell + 8 * h * COLUMNS + 32 * c);
+                if (RESIDUAL && row + 8 * h < rows)
+                    addends = *(const uint4*)(residual + cell + 8 * h * COLUMNS + 32 * c);
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     const u32 own = ((const u32*)&biases)[j], addend = ((const u32*)&addends)[j];
@@ -142,13 +153,18 @@ KERNEL(THREADS, 1) wide_conv(
                 u32 p[4], a[4];
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
-                    const float low = sums[16 * c + 4 * j + 2 * h], high = sums[16 * c + 4 * j + 2 * h + 1];
+                    const float low = sums[16 * c + 4 * j + 2 * h],
+                                high = sums[16 * c + 4 * j + 2 * h + 1];
                     p[j] = pack_bf16(low, high);
-                    a[j] = pack_bf16(snake(low, alphas[2 * j], gains[2 * j]), snake(high, alphas[2 * j + 1], gains[2 * j + 1]));
+                    a[j] = pack_bf16(
+                        snake(low, alphas[2 * j], gains[2 * j]),
+                        snake(high, alphas[2 * j + 1], gains[2 * j + 1])
+                    );
                 }
                 if (row + 8 * h >= rows) continue;
                 *(uint4*)(out + cell + 8 * h * COLUMNS + 32 * c) = {a[0], a[1], a[2], a[3]};
-                if (raw) *(uint4*)(raw + cell + 8 * h * COLUMNS + 32 * c) = {p[0], p[1], p[2], p[3]};
+                if (raw)
+                    *(uint4*)(raw + cell + 8 * h * COLUMNS + 32 * c) = {p[0], p[1], p[2], p[3]};
             }
         }
     }

@@ -24,23 +24,42 @@ using bf16 = unsigned short;
 using std::max;
 using std::min;
 
-struct float2 { float x, y; };
-struct float4 { float x, y, z, w; };
-struct int2 { int x, y; };
-struct uint2 { u32 x, y; };
-struct uint4 { u32 x, y, z, w; };
-struct Index { u32 x, y, z; };
-struct TensorMap { const u8* start; long rows, row_bytes, stride, box_rows; };
+struct float2 {
+    float x, y;
+};
+struct float4 {
+    float x, y, z, w;
+};
+struct int2 {
+    int x, y;
+};
+struct uint2 {
+    u32 x, y;
+};
+struct uint4 {
+    u32 x, y, z, w;
+};
+struct Index {
+    u32 x, y, z;
+};
+struct TensorMap {
+    const u8* start;
+    long rows, row_bytes, stride, box_rows;
+};
 
 #define DEVICE inline
-#define KERNEL(threads, blocks) constexpr int MOST_THREADS = threads; void
+#define KERNEL(threads, blocks)           \
+    constexpr int MOST_THREADS = threads; \
+    void
 #define TENSOR_MAP const TensorMap
 
 // The machine
 
 using Work = std::vector<std::function<void()>>;
 
-struct Meeting { int arrived = 0, round = 0; };
+struct Meeting {
+    int arrived = 0, round = 0;
+};
 
 struct Block {
     std::vector<u8> memory;
@@ -91,14 +110,23 @@ inline void meet_cluster() { sync_cluster(); }
 inline void release_next() {}
 inline void await_inputs() {}
 inline void issue_loads() {}
-template <typename T> T* pinned(T* pointer) { return pointer; }
-template <int> void shrink_registers() {}
-template <int> void grow_registers() {}
+template <typename T>
+T* pinned(T* pointer) {
+    return pointer;
+}
+template <int>
+void shrink_registers() {}
+template <int>
+void grow_registers() {}
 
 // Numbers
 
 template <typename To, typename From>
-To bits_as(From value) { To result; memcpy(&result, &value, sizeof result); return result; }
+To bits_as(From value) {
+    To result;
+    memcpy(&result, &value, sizeof result);
+    return result;
+}
 
 inline float __uint_as_float(u32 bits) { return bits_as<float>(bits); }
 inline u32 __float_as_uint(float value) { return bits_as<u32>(value); }
@@ -146,8 +174,14 @@ inline std::array<u32, 128> gather_lanes(const void* own, int bytes) {
     return all;
 }
 
-template <typename T> T __shfl_sync(u32, T value, int lane) { return bits_as<T>(gather_lanes(&value, 4)[4 * lane]); }
-template <typename T> T __shfl_xor_sync(u32, T value, int mask) { return __shfl_sync(0, value, threadIdx.x % 32 ^ mask); }
+template <typename T>
+T __shfl_sync(u32, T value, int lane) {
+    return bits_as<T>(gather_lanes(&value, 4)[4 * lane]);
+}
+template <typename T>
+T __shfl_xor_sync(u32, T value, int mask) {
+    return __shfl_sync(0, value, threadIdx.x % 32 ^ mask);
+}
 
 inline u8* shared_memory() { return self->block->memory.data(); }
 inline u32 address(const void* shared) { return (const u8*)shared - shared_memory(); }
@@ -158,14 +192,19 @@ T* in_block(int block, T* shared) {
     return (T*)&cluster[block].memory.at(address(shared));
 }
 
-inline float4 load_from(int block, const float* shared) { return *(const float4*)in_block(block, shared); }
+inline float4 load_from(int block, const float* shared) {
+    return *(const float4*)in_block(block, shared);
+}
 
 inline void load_matrices(u32 (&parts)[4], const void* row) {
     const auto rows = gather_lanes(row, 16);
     for (int i = 0; i < 4; ++i) parts[i] = rows[32 * i + threadIdx.x % 32];
 }
 
-inline u32 cycle() { static u32 count; return count += 500; }
+inline u32 cycle() {
+    static u32 count;
+    return count += 500;
+}
 inline void doze(u32) {}
 inline void keep_in_register(u32&) {}
 inline float4 load_constant(const float4* from) { return *from; }
@@ -177,7 +216,8 @@ inline void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
     for (int s = 0; s < 4; ++s) {
         const int a_lane = threadIdx.x % 32 / 4 * 4, b_lane = (threadIdx.x % 4 * 2 + s % 2) * 4;
         for (int k = 0; k < 16; ++k) {
-            const u32 weights = as[4 * (a_lane + k % 8 / 2) + k / 8 * 2 + s / 2], inputs = bs[4 * (b_lane + k % 8 / 2) + k / 8];
+            const u32 weights = as[4 * (a_lane + k % 8 / 2) + k / 8 * 2 + s / 2],
+                      inputs = bs[4 * (b_lane + k % 8 / 2) + k / 8];
             sums[s] += from_bf16(weights >> k % 2 * 16) * from_bf16(inputs >> k % 2 * 16);
         }
     }
@@ -186,7 +226,9 @@ inline void multiply_in_warp(float (&sums)[4], uint4 a, const u32* b) {
 inline u32 transposed(u32 pair) {
     const auto lanes = gather_lanes(&pair, 4);
     const int column = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
-    const auto cell = [&](int row) { return lanes[4 * (4 * row + column / 2)] >> column % 2 * 16 & 0xFFFF; };
+    const auto cell = [&](int row) {
+        return lanes[4 * (4 * row + column / 2)] >> column % 2 * 16 & 0xFFFF;
+    };
     return cell(row) | cell(row + 1) << 16;
 }
 
@@ -206,10 +248,14 @@ struct Barrier {
     void set_up(int count) { *this = {0, u8(count), u8(count)}; }
     void arrive() { count(1, 0); }
     void arrive_after_copies() {
-        transfers.push_back([this, copies = std::exchange(self->copies, {})]() mutable { run_all(copies), arrive(); });
+        transfers.push_back([this, copies = std::exchange(self->copies, {})]() mutable {
+            run_all(copies), arrive();
+        });
     }
     void arrive_and_expect(int more) { count(1, more); }
-    void wait(int ended) { wait_until([=] { return parity != ended; }); }
+    void wait(int ended) {
+        wait_until([=] { return parity != ended; });
+    }
 };
 
 // Copies
@@ -246,7 +292,8 @@ inline void commit_copies() { self->batches.push_back(std::exchange(self->copies
 
 template <int PENDING>
 void await_batches() {
-    for (; self->batches.size() > PENDING; self->batches.pop_front()) run_all(self->batches.front());
+    for (; self->batches.size() > PENDING; self->batches.pop_front())
+        run_all(self->batches.front());
 }
 
 inline void await_copies() { run_all(self->copies); }
@@ -254,17 +301,21 @@ inline void await_copies() { run_all(self->copies); }
 // Tensor cores
 
 inline u64 swizzled_matrix(const void* shared) { return 1ull << 62 | address(shared) >> 4; }
-inline u64 piecewise_matrix(const void* shared, int rows) { return rows << 16 | address(shared) >> 4; }
+inline u64 piecewise_matrix(const void* shared, int rows) {
+    return rows << 16 | address(shared) >> 4;
+}
 
 // Read the 32 bytes of a row: 16 values of bfloat16, or 32 of fp8.
 inline std::array<float, 32> matrix_row(u64 matrix, int row, bool fp8) {
     std::array<float, 32> values = {};
     const u32 start = (matrix & 0x3FFF) * 16, rows = matrix >> 16 & 0x3FFF;
     for (int piece = 0; piece < 2; ++piece) {
-        const u32 at = matrix >> 62 ? swizzled(start + 128 * row + 16 * piece) : start + 16 * (piece * rows + row);
+        const u32 at = matrix >> 62 ? swizzled(start + 128 * row + 16 * piece)
+                                    : start + 16 * (piece * rows + row);
         const u8* bytes = &self->block->memory.at(at);
         for (int i = 0; i < 16 && fp8; ++i) values[16 * piece + i] = from_fp8(bytes[i]);
-        for (int i = 0; i < 8 && !fp8; ++i) values[8 * piece + i] = from_bf16(((const bf16*)bytes)[i]);
+        for (int i = 0; i < 8 && !fp8; ++i)
+            values[8 * piece + i] = from_bf16(((const bf16*)bytes)[i]);
     }
     return values;
 }
@@ -276,7 +327,8 @@ void queue_multiply(float (&sums)[COUNT], Rows a_row, u64 b, bool fp8) {
         for (int s = 0; s < COUNT / 2; ++s) {
             const auto column = matrix_row(b, s / 2 * 8 + threadIdx.x % 4 * 2 + s % 2, fp8);
             for (int h = 0; h < 2; ++h)
-                for (int k = 0; k < (fp8 ? 32 : 16); ++k) sums[s / 2 * 4 + 2 * h + s % 2] += a[h][k] * column[k];
+                for (int k = 0; k < (fp8 ? 32 : 16); ++k)
+                    sums[s / 2 * 4 + 2 * h + s % 2] += a[h][k] * column[k];
         }
     });
 }
@@ -287,25 +339,32 @@ void multiply(float (&sums)[COUNT], u64 a, u64 b, bool fp8 = false) {
     queue_multiply(sums, [=](int h) { return matrix_row(a, row + 8 * h, fp8); }, b, fp8);
 }
 
-template <int COUNT> void multiply_fp8(float (&sums)[COUNT], u64 a, u64 b) { multiply(sums, a, b, true); }
+template <int COUNT>
+void multiply_fp8(float (&sums)[COUNT], u64 a, u64 b) {
+    multiply(sums, a, b, true);
+}
 
 template <int COUNT>
 void multiply(float (&sums)[COUNT], const u32* a, u64 b) {
     const auto lanes = gather_lanes(a, 16);
     const auto a_row = [=, first = threadIdx.x % 32 / 4 * 4](int h) {
         std::array<float, 32> row = {};
-        for (int k = 0; k < 16; ++k) row[k] = from_bf16(lanes[4 * (first + k % 8 / 2) + k / 8 * 2 + h] >> k % 2 * 16);
+        for (int k = 0; k < 16; ++k)
+            row[k] = from_bf16(lanes[4 * (first + k % 8 / 2) + k / 8 * 2 + h] >> k % 2 * 16);
         return row;
     };
     queue_multiply(sums, a_row, b, false);
 }
 
 inline void begin_multiplying() {}
-inline void commit_multiplying() { self->committed.push_back(std::exchange(self->uncommitted, {})); }
+inline void commit_multiplying() {
+    self->committed.push_back(std::exchange(self->uncommitted, {}));
+}
 
 template <int PENDING, int COUNT>
 void await_sums(float (&)[COUNT]) {
-    for (; self->committed.size() > PENDING; self->committed.pop_front()) run_all(self->committed.front());
+    for (; self->committed.size() > PENDING; self->committed.pop_front())
+        run_all(self->committed.front());
     __syncwarp();
 }
 
@@ -321,11 +380,15 @@ inline bool run_cluster(Index first, int size, int shared_bytes, std::mt19937& r
     for (u32 i = 0; i < threads.size(); ++i) {
         Thread& thread = threads[i];
         thread.block = &cluster[i / blockDim.x], thread.block->running = blockDim.x;
-        thread.index = {i % blockDim.x}, thread.block_index = {first.x + i / blockDim.x, first.y, first.z};
+        thread.index = {i % blockDim.x},
+        thread.block_index = {first.x + i / blockDim.x, first.y, first.z};
         thread.stack.reset(new char[STACK_BYTES]);
         getcontext(&thread.context);
-        thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES}, thread.context.uc_link = &scheduler;
-        makecontext(&thread.context, [] { kernel_call(), self->ended = true, --self->block->running; }, 0);
+        thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES},
+        thread.context.uc_link = &scheduler;
+        makecontext(
+            &thread.context, [] { kernel_call(), self->ended = true, --self->block->running; }, 0
+        );
         running.push_back(&thread);
     }
     while (!running.empty()) {
@@ -345,9 +408,13 @@ inline bool run_cluster(Index first, int size, int shared_bytes, std::mt19937& r
             if (random() % 8 == 0 && !transfers.empty()) run_all(transfers), moved = true;
         }
         if (!moved && transfers.empty()) return false;
-        running.erase(std::remove_if(running.begin(), running.end(), [](Thread* t) { return t->ended; }), running.end());
+        running.erase(
+            std::remove_if(running.begin(), running.end(), [](Thread* t) { return t->ended; }),
+            running.end()
+        );
     }
-    for (Block& block : cluster) faulted |= std::count(block.memory.end() - 64, block.memory.end(), 0xFF) < 64;
+    for (Block& block : cluster)
+        faulted |= std::count(block.memory.end() - 64, block.memory.end(), 0xFF) < 64;
     return !faulted && transfers.empty();
 }
 
@@ -366,6 +433,7 @@ bool emulate(void (*kernel)(Arguments...), int most_threads, const u32* sizes, v
     bool passed = sizes[3] <= most_threads && sizes[6] == sizeof...(Arguments);
     for (u32 z = 0; z < gridDim.z; ++z)
         for (u32 y = 0; y < gridDim.y; ++y)
-            for (u32 x = 0; x < gridDim.x && passed; x += sizes[5]) passed = run_cluster({x, y, z}, sizes[5], sizes[4], random);
+            for (u32 x = 0; x < gridDim.x && passed; x += sizes[5])
+                passed = run_cluster({x, y, z}, sizes[5], sizes[4], random);
     return passed;
 }

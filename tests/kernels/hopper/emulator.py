@@ -12,6 +12,7 @@ from motet.kernels.hopper import nvrtc
 
 @cache
 def library(name, constants):
+    nvrtc.machine_code(name, constants)  # It must compile for the real GPU too.
     entry = f"""extern "C" __attribute__((visibility("default"))) bool run(u32* sizes, void** all)
         {{ return emulate({name}, MOST_THREADS, sizes, all); }}"""
     with tempfile.TemporaryDirectory() as scratch:
