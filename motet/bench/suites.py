@@ -109,7 +109,7 @@ _QWEN = Suite(
         # A file's segment takes about ten seconds on a full GPU, so these loads last longer.
         StandardLoad("files", f"c40{_FILES}", (3, 15), (2, 10)),
         StandardLoad("files-listeners", f"r10/c40{_FILES}", (3, 15), (2, 10), baseline="files"),
-        _mix(peak=2350, clones=False),
+        _mix(peak=2750, clones=False),
         StandardLoad("three-cores", "r400@mp3", (2, 20), (1, 6), server_cores=3),
     ],
 )
@@ -126,7 +126,7 @@ _QWEN_BASE = Suite(
         _pcm("r100@cached", (2, 15)),
         _pcm("c64@cached", (2, 10), (1.5, 4)),
         _pcm("c64@fresh", (3, 10), (2, 4)),
-        _mix(peak=2350, voice="@cached"),
+        _mix(peak=2750, voice="@cached"),
     ],
 )
 _CLONING = [
@@ -150,7 +150,7 @@ _HIGGS = Suite(
         _pcm("c64", (2, 10), (1.5, 3)),
         *_beside(_pcm("c512", (6, 15), (4, 4)), mp3="@mp3"),
         *_CLONING,
-        _mix(peak=1450),
+        _mix(peak=1700),
     ],
     quick_drain=1.5,
 )
@@ -170,7 +170,7 @@ _MOSS = Suite(
         _pcm("c64", (3, 10)),
         *_beside(_pcm("c512", (8, 16), (6, 6)), mp3="@mp3"),
         *_CLONING,
-        _mix(peak=850),
+        _mix(peak=1140),
     ],
     quick_drain=2.5,
 )
