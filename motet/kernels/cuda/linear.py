@@ -35,8 +35,7 @@ class TritonLinear(Linear):
     def _launch(self, source: Hidden, residual: Tensor | None, keep_squares: bool) -> Hidden:
         x = source.values
         rows, (columns, depth) = len(x), self.weight.shape
-        width = columns // 2 if self.activation == "swiglu" else columns
-        out = x.new_empty(rows, width, dtype=torch.float32 if self.fp32_out else x.dtype)
+        out = self._empty_result(x, x.dtype)
         stride = None if residual is None else residual.stride(0)
         ends = (out, self.scale, self.bias, self.rms_eps, residual, stride)
         itemsize = 4 if x.dtype == torch.float32 else self.weight.itemsize
@@ -59,6 +58,10 @@ class TritonLinear(Linear):
             num_stages=tile.stages,
         )
         return Hidden(out, out_squares)
+
+    def _empty_result(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        width = self.weight.shape[0] // (2 if self.activation == "swiglu" else 1)
+        return x.new_empty(x.shape[0], width, dtype=torch.float32 if self.fp32_out else dtype)
 
     def _loading_cycles(self, rows: int) -> int:
         """Return the clock cycles over which programs spread their loads, or 0 for no pacing."""

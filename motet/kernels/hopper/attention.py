@@ -7,7 +7,7 @@ from torch import Tensor
 
 from motet.kernels.cuda.attention import TritonAttention
 from motet.kernels.cuda.chips import chip
-from motet.kernels.hopper.nvrtc import Grid, launch
+from motet.kernels.hopper.nvrtc import Grid, is_aligned, launch
 from motet.kernels.rows import Rows
 
 HEAD_DIM = 128
@@ -66,13 +66,13 @@ class HopperAttention(TritonAttention):
 
     def _suits(self, qkv: Tensor, cache: Tensor) -> bool:
         return (
-            qkv.dtype == torch.bfloat16
+            is_aligned(qkv)
+            and is_aligned(cache)
             and self.norm is not None
             and self.norm.query.dtype == torch.float32
             and self.head_dim == HEAD_DIM
             and self.heads <= MOST_GROUP * self.kv_heads
             and cache.shape[2] % RUN == 0
-            and all(part.data_ptr() % 16 == part.stride(0) % 8 == 0 for part in (qkv, cache))
         )
 
     def _run(

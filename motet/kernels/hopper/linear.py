@@ -7,7 +7,7 @@ from torch import Tensor
 
 from motet.kernels.cuda.linear import TritonLinear, sums_of_squares
 from motet.kernels.hopper import plans
-from motet.kernels.hopper.nvrtc import Boxes, Grid, launch
+from motet.kernels.hopper.nvrtc import Boxes, Grid, is_aligned, launch
 from motet.kernels.hopper.plans import Matrix, Plan, TilePlan, VectorPlan
 from motet.kernels.reference.linear import Hidden
 
@@ -38,7 +38,7 @@ class HopperLinear(TritonLinear):
         return self._matmul(plan, x.values, squares, residual, keep_squares)
 
     def _matvec(self, plan: VectorPlan, x: Tensor, residual: Tensor | None) -> Tensor:
-        out, (columns, depth) = self._result(x), self.weight.shape
+        out, (columns, depth) = self._empty_result(x, torch.bfloat16), self.weight.shape
         blocks = columns // plan.columns
         cycles = plan.pace and 256 * self.weight.nbytes // plan.pace // blocks
         launch(
@@ -64,7 +64,8 @@ class HopperLinear(TritonLinear):
         residual: Tensor | None,
         keep_squares: bool,
     ) -> Hidden:
-        out, rows, (columns, depth) = self._result(x), x.shape[0], self.weight.shape
+        rows, (columns, depth) = x.shape[0], self.weight.shape
+        out = self._empty_result(x, torch.bfloat16)
         squares = None
         if keep_squares and columns % SQUARES_WIDTH == 0:
             squares = x.new_empty(rows, columns // SQUARES_WIDTH, dtype=torch.float32)
@@ -96,11 +97,6 @@ class HopperLinear(TritonLinear):
         share, ahead = (size // blocks // 16 * 16 for size in (weight.nbytes, most_mb << 20))
         return weight, share, min(share, ahead)
 
-    def _result(self, x: Tensor) -> Tensor:
-        width = self.weight.shape[0] // (2 if self.activation == "swiglu" else 1)
-        dtype = torch.float32 if self.fp32_out else torch.bfloat16
-        return x.new_empty(x.shape[0], width, dtype=dtype)
-
     def _epilogue(self, residual: Tensor | None) -> dict[str, int]:
         return {
             "NORM": self.rms_eps is not None,
@@ -108,8 +104,3 @@ class HopperLinear(TritonLinear):
             "RESIDUAL": residual is not None,
             "FP32_OUT": self.fp32_out,
         }
-
-
-def is_aligned(matrix: Tensor) -> bool:
-    """Whether it is in bfloat16, and each row begins at a multiple of 16 bytes."""
-    return matrix.dtype == torch.bfloat16 and matrix.data_ptr() % 16 == matrix.stride(0) % 8 == 0

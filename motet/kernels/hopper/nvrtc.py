@@ -53,6 +53,11 @@ class Grid:
     choice. An SM must fall idle to change this, so kernels overlap best if they agree on it."""
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether it is in bfloat16, and each row begins at a multiple of 16 bytes."""
+    return tensor.dtype == torch.bfloat16 and tensor.data_ptr() % 16 == tensor.stride(0) % 8 == 0
+
+
 def launch(name: str, grid: Grid, *arguments: Argument, **constants: int) -> None:
     """Run the kernel `name` of the file `name.cu`, which is compiled with these constants."""
     variant = tuple(constants.items())

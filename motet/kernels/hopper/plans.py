@@ -77,6 +77,11 @@ class TilePlan:
         return ceil(ceil(depth / (128 if self.factors else 64)) / self.split)
 
     @property
+    def header_bytes(self) -> int:
+        """The barriers and the rows' scales, padded to the alignment of the stages after them."""
+        return 1024 if self.rows <= 128 else 2048
+
+    @property
     def stage_bytes(self) -> int:
         x_rows = self.rows * (2 if self.factors == Factors.FP8_WEIGHTS else 1)
         return 128 * (64 * self.groups + x_rows) + (1024 if self.factors else 0)
@@ -85,7 +90,7 @@ class TilePlan:
     def shared_bytes(self) -> int:
         """The size of the kernel's `Shared`."""
         sums = 4 * self.rows * (64 * self.groups + 4)
-        return (1024 if self.rows <= 128 else 2048) + max(self.stages * self.stage_bytes, sums)
+        return self.header_bytes + max(self.stages * self.stage_bytes, sums)
 
     @property
     def resident(self) -> int:
@@ -95,7 +100,7 @@ class TilePlan:
 
     def filling(self, room: int, depth: int) -> Self:
         """Return this plan with as many stages as it can use in `room` bytes."""
-        most = (room - (1024 if self.rows <= 128 else 2048)) // self.stage_bytes
+        most = (room - self.header_bytes) // self.stage_bytes
         return replace(self, stages=min(most, self.turns(depth), 32))
 
 
